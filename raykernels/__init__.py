@@ -1,0 +1,81 @@
+"""Jupyter kernels as named actors on a Ray cluster.
+
+The names are imported on first use, so that the launcher and the fork server start quickly.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from .client.api import get, list_kernels, start
+    from .client.doctor import probe_shm
+    from .client.kernel import Kernel
+    from .client.result import Result
+    from .errors import (
+        AccessDenied,
+        ClusterUnreachable,
+        ExecutionTimeout,
+        Infeasible,
+        InvalidRequest,
+        IsolationUnavailable,
+        KernelDied,
+        KernelNotFound,
+        QuotaExceeded,
+        RayKernelsError,
+        StartTimeout,
+        StateLoss,
+    )
+    from .model import KernelInfo, State
+
+__all__ = [
+    "AccessDenied",
+    "ClusterUnreachable",
+    "ExecutionTimeout",
+    "Infeasible",
+    "InvalidRequest",
+    "IsolationUnavailable",
+    "Kernel",
+    "KernelDied",
+    "KernelInfo",
+    "KernelNotFound",
+    "QuotaExceeded",
+    "RayKernelsError",
+    "Result",
+    "StartTimeout",
+    "State",
+    "StateLoss",
+    "get",
+    "list_kernels",
+    "probe_shm",
+    "start",
+]
+
+_HOMES = {
+    "get": "client.api",
+    "list_kernels": "client.api",
+    "start": "client.api",
+    "probe_shm": "client.doctor",
+    "Kernel": "client.kernel",
+    "Result": "client.result",
+    "KernelInfo": "model",
+    "State": "model",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'raykernels' has no attribute {name!r}")
+    return getattr(importlib.import_module(f".{_HOMES.get(name, 'errors')}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """Called by `%load_ext raykernels`."""
+    importlib.import_module(".jupyter.magics", __name__).register(shell)

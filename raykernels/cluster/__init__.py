@@ -1,0 +1,1 @@
+"""The actors, and everything else that imports Ray."""

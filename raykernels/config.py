@@ -1,0 +1,175 @@
+"""The service's settings: the TOML file that `raykernels up --config` reads."""
+
+from __future__ import annotations
+
+import re
+import sys
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from .errors import InvalidRequest
+from .model import Isolation, check_name, parse_resources
+from .units import parse_duration, parse_size
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+Count = Annotated[int, Meta(ge=0)]
+
+
+class Seconds(float):
+    """Written as a number or as `15m`."""
+
+
+class Bytes(int):
+    """Written as a number or as `4Gi`."""
+
+
+class Amounts(dict[str, float]):
+    """Resources, written as in `start`."""
+
+
+class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pass
+
+
+class Relay(Section):
+    port: Annotated[int, Meta(ge=1, le=65535)] | None = None
+    """By default 10070 if it is free, else any."""
+    host: str | None = None
+    """The interface to listen on. By default all of them, or loopback where Ray itself is on loopback."""
+    advertise: str | None = None
+    """The `host:port` that clients dial, if that is not the head's own address."""
+
+
+class Pool(Section):
+    spares: Annotated[int, Meta(ge=0, le=200)] = 2
+    """Actors and kernels started ahead, on each warm node."""
+    nodes: Count = 4
+    """How many nodes are kept warm on a cluster that does not autoscale."""
+    linger: Seconds = Seconds(600)
+    """How long an environment that no kernel uses is kept ready."""
+
+
+class Journal(Section):
+    memory: Bytes = Bytes(16 * 2**20)
+    disk: Bytes = Bytes(2**30)
+
+
+class Hibernation(Section):
+    max_size: Bytes = Bytes(4 * 2**30)
+    keep: Seconds = Seconds(30 * 86400)
+    force: bool = False
+    """Hibernate idle kernels even if that loses variables."""
+
+
+class Preemption(Section):
+    enabled: bool = True
+    default: Literal["never", "pause", "evict"] | None = None
+    """For jobs that do not set RAYKERNELS_PREEMPT. Unset, plain CPU tasks may be paused, and nothing else."""
+    max_pause: Seconds = Seconds(2)
+
+
+class Quota(Section):
+    kernels: Count | None = None
+    resources: Amounts = msgspec.field(default_factory=Amounts)
+
+
+class Profile(Section):
+    description: str = ""
+    resources: Amounts = msgspec.field(default_factory=Amounts)
+    max: Amounts = msgspec.field(default_factory=Amounts)
+    label_selector: dict[str, str] = {}
+    runtime_env: dict[str, Any] = {}
+    preload: tuple[str, ...] = ()
+    isolation: Isolation | None = None
+    kernel_name: str | None = None
+    idle_timeout: Seconds | None = None
+
+
+class Config(Section):
+    version: Literal[1] = 1
+    state_dir: str | None = None
+    scratch_dir: str | None = None
+    isolation: Isolation = "process"
+    pass_env: tuple[str, ...] = ()
+    """Patterns of the nodes' own variables that kernels get, beyond the built-in list."""
+    park_after: Seconds = Seconds(60)
+    park_gpus_after: Seconds = Seconds(1800)
+    idle_timeout: Seconds = Seconds(7200)
+    max_lifetime: Seconds | None = None
+    stop_after: Seconds = Seconds(900)
+    """An embedded cluster stops itself after this long with no kernels."""
+    relay: Relay = Relay()
+    pool: Pool = Pool()
+    journal: Journal = Journal()
+    hibernation: Hibernation = Hibernation()
+    preemption: Preemption = Preemption()
+    quotas: dict[str, Quota] = {}
+    """By namespace; `default` is for those not named."""
+    profiles: dict[str, Profile] = {}
+
+    def quota(self, namespace: str) -> Quota:
+        return self.quotas.get(namespace) or self.quotas.get("default") or Quota()
+
+
+def decode_value(kind: type, value: object) -> object:
+    """msgspec's hook for the types above."""
+    if kind is Seconds:
+        return Seconds(parse_duration(value, "the value"))
+    if kind is Bytes:
+        return Bytes(parse_size(value, "the value"))
+    if kind is Amounts:
+        return Amounts(parse_resources(value))
+    raise NotImplementedError(kind)
+
+
+def encode_value(value: object) -> object:
+    for plain in (float, int, dict):
+        if isinstance(value, plain):
+            return plain(value)
+    raise NotImplementedError(type(value))
+
+
+def parse(data: dict[str, Any], source: str = "The config") -> Config:
+    # msgspec's paths leave out the keys of maps, so those are checked one by one first.
+    for section, kind in (("quotas", Quota), ("profiles", Profile)):
+        if isinstance(entries := data.get(section), dict):
+            for name, entry in entries.items():
+                check_name(name, f"{source}: in [{section}], the name")
+                _convert(entry, kind, source, f"{section}.{name}")
+    config: Config = _convert(data, Config, source, "")
+    for name, profile in config.profiles.items():
+        for resource, most in profile.max.items():
+            if profile.resources.get(resource, 0) > most:
+                raise InvalidRequest(f"{source}, at profiles.{name}: its {resource} is above its own max. Raise max.")
+    if not 0 < config.preemption.max_pause <= 30:
+        raise InvalidRequest(f"{source}, at preemption.max_pause: it must be above 0 and at most 30s.")
+    return config
+
+
+def load(path: Path) -> Config:
+    try:
+        data = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InvalidRequest(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise InvalidRequest(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InvalidRequest(f"{path} is not valid TOML: {error}.") from None
+    return parse(data, str(path))
+
+
+def _convert(data: object, kind: type[Struct], source: str, place: str) -> Any:
+    try:
+        return msgspec.convert(data, kind, dec_hook=decode_value)
+    except msgspec.ValidationError as error:
+        problem, _, path = str(error).partition(" - at `$")
+        place = (place + path.rstrip("`")).strip(".")
+        problem = re.sub(r"Object contains unknown field (`.*`)", r"unknown key \1; check its spelling", problem)
+        raise InvalidRequest(f"{source}, at {place or 'the top level'}: {problem.rstrip('.')}.") from None

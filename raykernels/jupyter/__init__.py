@@ -1,0 +1,1 @@
+"""Jupyter's ways in: the provisioner, the launcher, kernelspecs and magics."""

@@ -1,0 +1,151 @@
+"""What a kernel is: the request for one, and what can be said about it."""
+
+from __future__ import annotations
+
+import enum
+import re
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from .errors import InvalidRequest
+from .units import format_size, parse_amount, parse_size
+
+RAY_NAMESPACE = "raykernels"
+"""The Ray namespace of all our actors."""
+
+Resources = dict[str, float]
+Isolation = Literal["process", "sandbox", "node"]
+ISOLATIONS: tuple[Isolation, ...] = ("process", "sandbox", "node")  # weakest first
+
+MIN_MEMORY = 64 * 2**20
+_NAME = re.compile(r"\w[\w.@+-]{0,62}")
+_MISSPELT = {
+    **dict.fromkeys(["cpu", "cpus", "num_cpus", "num_cpu"], "CPU"),
+    **dict.fromkeys(["gpu", "gpus", "num_gpus", "num_gpu", "nvidia.com/gpu"], "GPU"),
+    **dict.fromkeys(["memory", "mem", "ram"], "memory"),
+}
+
+
+class State(str, enum.Enum):
+    pending = "pending"
+    starting = "starting"
+    idle = "idle"
+    busy = "busy"
+    parked = "parked"
+    hibernated = "hibernated"
+    dead = "dead"
+
+    def __str__(self) -> str:
+        return self.value
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    """What a user asked for. It is stored and given to Ray, so it never holds `env`."""
+
+    namespace: str
+    name: str = ""
+    resources: Resources = {}
+    label_selector: dict[str, str] = {}
+    runtime_env: dict[str, Any] = {}
+    profile: str | None = None
+    preload: tuple[str, ...] = ()
+    isolation: Isolation | None = None
+    kernel_name: str | None = None
+    detached: bool = False
+    grace: float = 30
+    finish_cells: bool = False
+    """When the owner exits, running cells finish first."""
+    idle_timeout: float | None = None
+    timeout: float = 600
+
+
+class Usage(Struct, frozen=True):
+    """What a kernel's processes use now: cores, and bytes of private memory."""
+
+    cpu: float = 0
+    memory: int = 0
+
+
+class LinkInfo(Struct, frozen=True):
+    """One client's link. The bytes are counted in both directions, before and after compression."""
+
+    address: str
+    carrier: str
+    round_trip: float | None = None
+    bytes_before: int = 0
+    bytes_after: int = 0
+    reconnects: int = 0
+
+
+class KernelInfo(Struct, frozen=True, kw_only=True):
+    id: str
+    name: str
+    namespace: str
+    state: State
+    resources: Resources = {}
+    reserved: bool = False
+    isolation: Isolation = "process"
+    node_id: str | None = None
+    host: str | None = None
+    pid: int | None = None
+    actor_name: str | None = None
+    scratch: str | None = None
+    usage: Usage = Usage()
+    link: LinkInfo | None = None
+    reason: str | None = None
+    """Why it waits, stays awake, or died."""
+    owner: str | None = None
+    """`user@host`, or None when it is detached."""
+    created: float = 0
+    idle_since: float | None = None
+
+    def _repr_html_(self) -> str:
+        from .display import info_html
+
+        return info_html(self)
+
+
+class Report(Struct, frozen=True):
+    """What `resize` or `hibernate` did: the variables that were kept, and why each other one was not."""
+
+    saved: tuple[str, ...] = ()
+    skipped: dict[str, str] = {}
+    size: int = 0
+    moved: bool = False
+
+
+def check_name(value: object, what: str) -> str:
+    """Names and namespaces become folder names, so they are kept plain."""
+    if not isinstance(value, str) or not _NAME.fullmatch(value) or ".." in value or len(value.encode()) > 200:
+        raise InvalidRequest(
+            f"{what} {value!r} is not usable. Use up to 63 letters, digits and . _ - @ +, "
+            "starting with a letter or digit."
+        )
+    return value
+
+
+def parse_resources(given: object) -> Resources:
+    if not isinstance(given, Mapping):
+        raise InvalidRequest(f"resources must be a map such as {{'CPU': 2, 'memory': '4Gi'}}, not {given!r}.")
+    resources: Resources = {}
+    for name, value in given.items():
+        if not isinstance(name, str) or not re.fullmatch(r"[^\s]{1,200}", name):
+            raise InvalidRequest(f"{name!r} is not a resource name. Use CPU, GPU, memory or a custom name.")
+        if (meant := _MISSPELT.get(name.lower(), name)) != name:
+            raise InvalidRequest(f"There is no resource {name!r}. Did you mean {meant!r}?")
+        if name in ("object_store_memory", "bundle"):
+            raise InvalidRequest(f"Ray does not let {name} be reserved. Leave it out.")
+        amount = parse_size(value, name) if name == "memory" else parse_amount(value, name)
+        if name == "memory" and 0 < amount < MIN_MEMORY:
+            raise InvalidRequest(
+                f"memory={value!r} is {format_size(amount)}, and a kernel needs {format_size(MIN_MEMORY)} or more. "
+                "Give a unit, as in 4Gi."
+            )
+        if 0 < amount < 0.0001:
+            raise InvalidRequest(f"{name}={value!r} is finer than Ray can count. Ask for 0.0001 or more.")
+        if name == "GPU" and amount > 1 and amount % 1:
+            raise InvalidRequest(f"GPU={value!r} is not possible. Ask for a fraction of one GPU, or whole ones.")
+        resources[name] = amount
+    return resources

@@ -1,0 +1,116 @@
+"""Making and answering calls on an event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import itertools
+import logging
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, Protocol, TypeVar, get_type_hints
+
+from msgspec import Raw
+
+from ..errors import InvalidRequest, RayKernelsError
+from ..wire.calls import Call, Failure, Op, ProtocolError, R, Return, call_of, decode, encode, result_of
+
+log = logging.getLogger(__name__)
+F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
+_tasks: set[asyncio.Task[Any]] = set()
+
+
+class Remote(Protocol):
+    """The other end of a link."""
+
+    async def call(self, op: Op[R]) -> R: ...
+
+
+def spawn(work: Coroutine[Any, Any, R]) -> asyncio.Task[R]:
+    """Run `work` in the background. The loop alone would hold it weakly, and hide its failure."""
+
+    def finished(task: asyncio.Task[R]) -> None:
+        _tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()) and not isinstance(error, RayKernelsError):
+            log.error("A background task failed", exc_info=error)
+
+    task = asyncio.get_running_loop().create_task(work)
+    _tasks.add(task)
+    task.add_done_callback(finished)
+    return task
+
+
+async def within(seconds: float | None, event: asyncio.Event) -> bool:
+    """Wait for `event`; False if the time ran out first."""
+    if not event.is_set():
+        try:
+            await asyncio.wait_for(event.wait(), seconds)
+        except asyncio.TimeoutError:
+            return False
+    return True
+
+
+class Caller:
+    """Matches answers to the calls that wait for them."""
+
+    def __init__(self) -> None:
+        self._numbers = itertools.count(1)
+        self._waiting: dict[int, asyncio.Future[Return | Failure]] = {}
+
+    async def call(self, op: Op[R], send: Callable[[bytes], None]) -> R:
+        number = next(self._numbers)
+        answer = self._waiting[number] = asyncio.get_running_loop().create_future()
+        try:
+            send(encode(call_of(number, op)))
+            return result_of(op, await answer)
+        finally:
+            del self._waiting[number]
+
+    def answered(self, answer: Return | Failure) -> None:
+        if (waiting := self._waiting.get(answer.number)) and not waiting.done():
+            waiting.set_result(answer)
+
+    def fail_all(self, error: Exception) -> None:
+        for waiting in self._waiting.values():
+            if not waiting.done():
+                waiting.set_exception(error)
+
+
+def handler(method: F) -> F:
+    """Marks `async def name(self, op: SomeOp)`. One with a second parameter is also told who is asking."""
+    method.handles_op = True  # type: ignore[attr-defined]
+    return method
+
+
+class Dispatcher:
+    """Answers calls with the `@handler` methods of some objects."""
+
+    def __init__(self, *services: object) -> None:
+        self._handlers: dict[str, tuple[type, Callable[..., Awaitable[Any]], bool]] = {}
+        for service in services:
+            self.add(service)
+
+    def add(self, service: object) -> None:
+        for name, function in inspect.getmembers(type(service), lambda member: hasattr(member, "handles_op")):
+            kind = get_type_hints(function)["op"]
+            self._handlers[kind.__name__] = (kind, getattr(service, name), function.__code__.co_argcount > 2)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._handlers
+
+    async def answer(self, call: Call, asker: object = None) -> Return | Failure:
+        try:
+            if call.name not in self._handlers:
+                raise InvalidRequest(
+                    f"The other end does not know {call.name[:80]!r}: it runs an older raykernels. "
+                    "Run `raykernels up` with this one, and start a new kernel."
+                )
+            kind, method, wants_asker = self._handlers[call.name]
+            op: object = decode(call.body, kind)
+            return Return(call.number, Raw(encode(await (method(op, asker) if wants_asker else method(op)))))
+        except RayKernelsError as error:
+            return Failure.of(call.number, error)
+        except ProtocolError as error:
+            return Failure.of(call.number, InvalidRequest(f"{call.name} was refused as {error}."))
+        except Exception as error:
+            log.exception("%s failed", call.name)
+            return Failure.of(call.number, RayKernelsError(f"{call.name} failed on the cluster: {error!r}"))

@@ -1,0 +1,32 @@
+"""Where local state lives, and how private files are written."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from pathlib import Path
+
+import platformdirs
+
+
+def home() -> Path:
+    """This user's local state: saved clusters, keys, the embedded cluster."""
+    return private_dir(Path(os.environ.get("RAYKERNELS_HOME") or platformdirs.user_data_dir("raykernels")))
+
+
+def private_dir(path: Path) -> Path:
+    path = path.expanduser().absolute()
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return path
+
+
+def write_private(path: Path, data: bytes) -> None:
+    """Replace `path` at once, readable by this user alone."""
+    descriptor, draft = tempfile.mkstemp(dir=private_dir(path.parent), prefix=".draft-")
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(data)
+        os.replace(draft, path)
+    except BaseException:
+        os.unlink(draft)
+        raise

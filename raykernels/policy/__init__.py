@@ -1,0 +1,1 @@
+"""Decisions. No I/O, no clock, no threads: facts and times come in as arguments."""

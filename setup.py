@@ -1,0 +1,60 @@
+import re
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+here = Path(__file__).parent
+version = re.findall(r'^__version__ = "(.+)"', (here / "raykernels/__init__.py").read_text(), re.M)[0]
+
+extras = {
+    "lab": ["jupyterlab>=4.2", "nbclient>=0.10"],
+    "bench": ["matplotlib>=3.7"],
+}
+extras["test"] = [
+    *(package for packages in extras.values() for package in packages),
+    "bash_kernel",
+    "hypothesis",
+    "ipywidgets",
+    "jupyter_kernel_test",
+    "pandas",
+    "papermill",
+    "playwright",
+    "pytest",
+    "pytest-timeout",
+    "tqdm",
+]
+extras["lint"] = ["import-linter", "mypy", "ruff", "types-psutil", "types-PyYAML"]
+
+setup(
+    name="raykernels",
+    version=version,
+    description="Jupyter kernels as named actors on a Ray cluster",
+    long_description=(here / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    python_requires=">=3.10",
+    packages=find_packages(include=["raykernels", "raykernels.*"]),
+    package_data={"raykernels": ["py.typed"]},
+    install_requires=[
+        "ray[default,client]>=2.61",
+        "backports.zstd>=1.0; python_version < '3.14'",
+        "click>=8.1",
+        "cloudpickle>=3.0",
+        "filelock>=3.12",
+        "inotify_simple>=1.3; sys_platform == 'linux'",
+        "ipykernel>=7.4",
+        "jupyter_client>=8.10",
+        "msgspec>=0.19",
+        "pathspec>=0.12",
+        "platformdirs>=4",
+        "psutil>=6",
+        "pyzmq>=26",
+        "rich>=13",
+        "tomli>=2; python_version < '3.11'",
+    ],
+    extras_require=extras,
+    entry_points={
+        "console_scripts": ["raykernels = raykernels.cli:main"],
+        "jupyter_client.kernel_provisioners": ["raykernels = raykernels.jupyter.provisioner:RayProvisioner"],
+    },
+)
