@@ -1,0 +1,36 @@
+"""Calls that carry TCP connections to a server that a kernel started."""
+
+from __future__ import annotations
+
+from .calls import Op
+
+PIECE = 256 * 2**10
+
+
+class PortCheck(Op[None], frozen=True):
+    """Fails unless the kernel, or a process it started, listens on `port`."""
+
+    port: int
+
+
+class PortConnect(Op[int], frozen=True):
+    """Returns the new connection's number."""
+
+    port: int
+
+
+class PortRead(Op[bytes], frozen=True):
+    """Waits for bytes from the server. None come once it has finished sending."""
+
+    connection: int
+
+
+class PortWrite(Op[None], frozen=True):
+    """Empty `data` says that the client has finished sending."""
+
+    connection: int
+    data: bytes
+
+
+class PortClose(Op[None], frozen=True):
+    connection: int
