@@ -1,0 +1,28 @@
+"""Files to and from the service's state, in pieces."""
+
+from __future__ import annotations
+
+import asyncio
+import uuid
+from typing import IO
+
+from ..wire.ops import GetBlob, PutBlob
+from .rpc import Remote
+
+PIECE = 512 * 1024
+
+
+async def upload(relay: Remote, name: str, file: IO[bytes]) -> None:
+    """The blob appears whole or not at all."""
+    attempt, offset, last = uuid.uuid4().hex, 0, False
+    while not last:
+        data = await asyncio.to_thread(file.read, PIECE)
+        last = len(data) < PIECE
+        await relay.call(PutBlob(name, attempt, offset, data, last))
+        offset += len(data)
+
+
+async def download(relay: Remote, name: str, file: IO[bytes]) -> None:
+    offset = 0
+    while data := await relay.call(GetBlob(name, offset)):
+        offset += await asyncio.to_thread(file.write, data)

@@ -1,0 +1,89 @@
+"""What one connection to the relay carries. Each ZMQ message is one frame; its first byte is its kind."""
+
+from __future__ import annotations
+
+import enum
+
+from msgspec import Struct
+
+from .calls import MAX_CALL, ProtocolError, encode
+
+VERSIONS = (1,)
+"""The link versions that this release speaks."""
+
+MAX_FRAME = MAX_CALL
+CIRCUIT_PREFIX = 5
+"""The kind and the circuit's number, which lead DATA and CLOSE."""
+
+
+class Kind(enum.IntEnum):
+    HELLO = 1
+    WELCOME = 2
+    REFUSED = 3
+    PING = 4
+    PONG = 5
+    CALL = 6
+    DATA = 7
+    CLOSE = 8
+
+
+class Hello(Struct, frozen=True):
+    versions: tuple[int, ...]
+    release: str = ""
+    actor: str | None = None
+    """Set by a kernel actor: its name."""
+    token: str | None = None
+    """Proves who the client is, where its Curve key does not."""
+
+
+class Welcome(Struct, frozen=True):
+    version: int
+    release: str = ""
+    cluster: str = ""
+    """The address of the Ray cluster behind this relay."""
+    namespace: str | None = None
+    """The only namespace that this client may use, if it is bound to one."""
+
+
+class Refused(Struct, frozen=True):
+    """The relay's last word on a connection. Unless it is `final`, dialling again may work."""
+
+    reason: str
+    final: bool = False
+    denied: bool = False
+
+
+def pack(kind: Kind, body: Struct | None = None) -> bytes:
+    return bytes([kind]) + (b"" if body is None else encode(body))
+
+
+def kind_of(frame: bytes | memoryview) -> Kind:
+    try:
+        kind = Kind(frame[0])
+    except (IndexError, ValueError):
+        raise ProtocolError("a frame of no known kind") from None
+    if kind >= Kind.DATA and len(frame) < CIRCUIT_PREFIX:
+        raise ProtocolError("a truncated frame")
+    return kind
+
+
+def prefix(kind: Kind, circuit: int) -> bytes:
+    return bytes([kind]) + circuit.to_bytes(4, "big")
+
+
+def circuit_of(frame: bytes | memoryview) -> int:
+    return int.from_bytes(frame[1:CIRCUIT_PREFIX], "big")
+
+
+def agree(hello: Hello, release: str) -> int | Refused:
+    """The newest version that both ends speak."""
+    if common := set(hello.versions) & set(VERSIONS):
+        return max(common)
+    theirs = ", ".join(map(str, hello.versions[:8])) or "none"
+    newer = max(hello.versions, default=0) > max(VERSIONS)
+    return Refused(
+        f"This client (raykernels {hello.release[:20]}) speaks link version {theirs}, and the cluster "
+        f"(raykernels {release}) speaks {', '.join(map(str, VERSIONS))}. "
+        + ("Upgrade the cluster with `raykernels up`." if newer else "Upgrade raykernels on this machine."),
+        final=True,
+    )

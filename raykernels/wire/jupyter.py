@@ -1,0 +1,157 @@
+"""Jupyter messages as the link carries them: unsigned, with their identities folded into one part."""
+
+from __future__ import annotations
+
+import hmac
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from .calls import ProtocolError, decode, encode
+from .journal import Part
+
+DELIMITER = b"<IDS|MSG>"
+IDENTITIES, HEADER, PARENT, METADATA, CONTENT, BUFFERS = range(6)
+NO_IDENTITIES = encode([])
+BULK = frozenset({"stream", "display_data", "update_display_data", "clear_output", "comm_msg"})
+
+Message = list[Part]
+
+
+class Header(Struct, gc=False):
+    msg_type: str = ""
+    msg_id: str = ""
+    subshell_id: str | None = None
+
+
+_header = msgspec.json.Decoder(Header).decode
+
+
+def header_of(part: Part) -> Header:
+    """What we route by. A header that we cannot read is the receiver's to complain about."""
+    try:
+        return _header(part)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return Header()
+
+
+def loads(part: Part) -> dict[str, Any]:
+    try:
+        value = msgspec.json.decode(part)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        import json  # kernels also write NaN and lone surrogates, which strict JSON lacks
+
+        try:
+            value = json.loads(bytes(part).decode(errors="replace"))
+        except ValueError:
+            return {}
+    return value if isinstance(value, dict) else {}
+
+
+def dumps(value: object) -> bytes:
+    try:
+        return msgspec.json.encode(value)
+    except UnicodeEncodeError:
+        import json
+
+        return json.dumps(value).encode()
+
+
+def identities_of(message: Message) -> list[bytes]:
+    return decode(message[IDENTITIES], list[bytes])
+
+
+def check(message: Message) -> Message:
+    if len(message) < BUFFERS:
+        raise ProtocolError("a Jupyter message with parts missing")
+    return message
+
+
+def as_dict(message: Message) -> dict[str, Any]:
+    """The form that jupyter_client gives."""
+    header, parent, metadata, content = map(loads, message[HEADER:BUFFERS])
+    return {
+        "header": header,
+        "msg_id": header.get("msg_id"),
+        "msg_type": header.get("msg_type"),
+        "parent_header": parent,
+        "metadata": metadata,
+        "content": content,
+        "buffers": message[BUFFERS:],
+    }
+
+
+class Author:
+    """Writes messages of our own: requests, and answers in a kernel's stead. `now` gives the ISO date."""
+
+    def __init__(self, now: Any) -> None:
+        self._now, self._session, self._count = now, uuid.uuid4().hex, iter(range(2**62))
+
+    def write(
+        self,
+        msg_type: str,
+        content: dict[str, Any],
+        parent: Part = b"{}",
+        identities: Part = NO_IDENTITIES,
+        metadata: dict[str, Any] | None = None,
+    ) -> Message:
+        header = {
+            "msg_id": f"{self._session}_{next(self._count)}",
+            "msg_type": msg_type,
+            "username": "raykernels",
+            "session": self._session,
+            "date": self._now(),
+            "version": "5.3",
+        }
+        return [identities, dumps(header), parent, dumps(metadata or {}), dumps(content)]
+
+    def reply(self, request: Message, content: dict[str, Any]) -> Message:
+        msg_type = header_of(request[HEADER]).msg_type.removesuffix("_request") + "_reply"
+        return self.write(msg_type, content, request[HEADER], request[IDENTITIES])
+
+    def status(self, state: str, parent: Part) -> Message:
+        return self.write("status", {"execution_state": state}, parent)
+
+    def notice(self, text: str, parent: Part) -> Message:
+        return self.write("stream", {"name": "stderr", "text": f"[raykernels] {text}\n"}, parent, metadata=_NOTICE)
+
+
+_NOTICE = {"raykernels": "notice"}
+
+
+def is_notice(message: dict[str, Any]) -> bool:
+    return bool(message["metadata"] == _NOTICE)
+
+
+class Signer:
+    """Checks and drops signatures on the way in, and makes new ones on the way out."""
+
+    def __init__(self, key: bytes, scheme: str = "hmac-sha256") -> None:
+        self._mac = hmac.new(key, digestmod=scheme.removeprefix("hmac-")) if key else None
+
+    def _sign(self, parts: Sequence[Part]) -> bytes:
+        if self._mac is None:
+            return b""
+        mac = self._mac.copy()
+        for part in parts:
+            mac.update(part)
+        return mac.hexdigest().encode()
+
+    def seal(self, message: Message, identities: Sequence[bytes]) -> list[Part]:
+        return [*identities, DELIMITER, self._sign(message[HEADER:BUFFERS]), *message[HEADER:]]
+
+    def open(self, frames: list[Part], skip: int = 0) -> Message | None:
+        """The message without its first `skip` identities, or None if it is malformed or not ours."""
+        try:
+            at = frames.index(DELIMITER)
+        except ValueError:
+            return None
+        body = frames[at + 2 :]
+        if at < skip or len(body) < 4:
+            return None
+        if self._mac is not None and not hmac.compare_digest(frames[at + 1], self._sign(body[:4])):
+            return None
+        return [encode(frames[skip:at]), *body]

@@ -1,0 +1,187 @@
+"""What a client may ask of the service, and of one kernel."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from msgspec import Struct
+
+from ..model import KernelInfo, Report, Request, Resources
+from .calls import Op
+
+# Asked of the relay, which answers or passes them to the controller.
+
+
+class Owner(Struct, frozen=True):
+    client: str
+    label: str
+
+
+class Connected(Struct, frozen=True):
+    info: KernelInfo
+    circuit: int | None = None
+    """Open to the kernel's actor, if it has one."""
+    grace: float = 30
+
+
+class Connect(Op[Connected], frozen=True):
+    """Waits a few seconds for the kernel to have an actor, or for its `reason` to differ from `seen`.
+
+    With a `request` it first creates the kernel, or revives a dead one. Repeating it is harmless.
+    """
+
+    id: str
+    client: str
+    request: Request | None = None
+    life: int = 0
+    """Counts this client's revivals of the kernel, so that a repeated request is not taken for another."""
+    owner: Owner | None = None
+    wake: bool = False
+    seen: str | None = None
+
+
+class Find(Op[KernelInfo], frozen=True):
+    """The living kernel of that name or id, else the one that died last."""
+
+    namespace: str
+    name: str
+
+
+class ListKernels(Op[list[KernelInfo]], frozen=True):
+    namespace: str | None = None
+    dead: bool = False
+
+
+class StopKernel(Op[KernelInfo], frozen=True):
+    id: str
+    reason: str
+
+
+class OwnerExited(Op[None], frozen=True):
+    id: str
+    client: str
+
+
+class DetachKernel(Op[KernelInfo], frozen=True):
+    id: str
+
+
+class ResizeKernel(Op[Report], frozen=True):
+    id: str
+    resources: Resources
+    label_selector: dict[str, str] | None = None
+    force: bool = False
+    timeout: float = 600
+
+
+class HibernateKernel(Op[Report], frozen=True):
+    id: str
+    force: bool = False
+
+
+class Cell(Struct):
+    """A cell that ran. Its outputs are in nbformat; `cut` counts the bytes of earlier ones that were not kept."""
+
+    id: str
+    code: str
+    execution_count: int | None = None
+    outputs: list[dict[str, Any]] = []
+    running: bool = False
+    cut: int = 0
+
+
+class KernelHistory(Op[list[Cell]], frozen=True):
+    """Recent cells, also of a kernel that is hibernated or dead."""
+
+    id: str
+
+
+class Explain(Op[list[tuple[float, str]]], frozen=True):
+    id: str
+
+
+class ListProfiles(Op[dict[str, str]], frozen=True):
+    """Names and descriptions."""
+
+
+class BlobSize(Op[int | None], frozen=True):
+    """Blobs are files in the service's state: `packages/NAME` and `snapshots/NAME`."""
+
+    name: str
+
+
+class PutBlob(Op[None], frozen=True):
+    name: str
+    upload: str
+    offset: int
+    data: bytes
+    last: bool
+
+
+class GetBlob(Op[bytes], frozen=True):
+    name: str
+    offset: int
+
+
+# Asked of a kernel's actor: over the link, or from inside the kernel.
+
+
+class Launch(Op[KernelInfo], frozen=True):
+    """Start the process. `env` may hold secrets, which is why this does not pass through Ray."""
+
+    env: dict[str, str] = {}
+    cwd: str | None = None
+
+
+class Restart(Op[KernelInfo], frozen=True):
+    pass
+
+
+class Describe(Op[KernelInfo], frozen=True):
+    pass
+
+
+class Leave(Op[None], frozen=True):
+    """This client will not come back, so its unread output need not be kept."""
+
+
+# Asked only from inside a kernel, about itself.
+
+
+class History(Op[list[Cell]], frozen=True):
+    pass
+
+
+class Stop(Op[None], frozen=True):
+    pass
+
+
+class Detach(Op[None], frozen=True):
+    pass
+
+
+class Resize(Op[None], frozen=True):
+    """Takes effect when the cell ends; the outcome is shown under the next one."""
+
+    resources: Resources
+    label_selector: dict[str, str] | None = None
+    force: bool = False
+    after_cell: bool = True
+
+
+# Told to clients, as one-part messages on the shell channel, so that they follow the output before them.
+
+
+class Notice(Struct, tag="notice"):
+    text: str
+
+
+class Ended(Struct, tag="ended"):
+    """The kernel's process is gone, and with it the cells that it had been sent."""
+
+    reason: str
+    restarted: bool = False
+    expected: bool = False
+
+
+Event = Notice | Ended
