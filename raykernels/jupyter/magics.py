@@ -1,0 +1,39 @@
+"""Registers `%raykernel` and `%%raykernel`. Every Ray kernel does so as it starts, so the rest is imported on use."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .commands import Notebook
+
+
+def register(shell: Any) -> None:
+    if "raykernel" in shell.magics_manager.magics["line"]:
+        return  # Loading the extension again must not forget the notebook's kernels.
+
+    @functools.cache
+    def notebook() -> Notebook:
+        from .commands import Notebook
+
+        return Notebook(shell)
+
+    def raykernel(line: str, cell: str | None = None) -> Any:
+        """Work with kernels on a Ray cluster.
+
+        %raykernel start|ls|use|status|stop|restart|resize|detach|push|pull|forward|logs|doctor
+            `%raykernel COMMAND --help` tells more of each.
+
+        %%raykernel [NAME] [-i VAR] [-o VAR]
+            Run the cell on the current kernel, or on NAME. -i sends a variable first; -o fetches one afterwards.
+        """
+        __tracebackhide__ = True
+        return notebook().run(line, cell)
+
+    def complete(_: Any, event: Any) -> list[str]:
+        return notebook().complete(event.text_until_cursor)
+
+    shell.register_magic_function(raykernel, "line_cell")
+    for magic in ("%raykernel", "%%raykernel"):
+        shell.set_hook("complete_command", complete, str_key=magic)
