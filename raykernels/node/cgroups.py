@@ -1,0 +1,69 @@
+"""How much memory this process may use: the limits of its cgroups, v1 or v2, and of the host.
+
+Ray reads only the root cgroup, so it misses a limit that systemd or Slurm set further down.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from . import mounts
+from .mounts import PROC
+
+# The limit, the use, and the parts of the use that the kernel can drop. Shared memory is not among those.
+_FILES = {
+    "cgroup": ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
+    "cgroup2": ("memory.max", "memory.current", ("active_file", "inactive_file", "slab_reclaimable")),
+}
+
+
+def memory(proc: Path = PROC) -> tuple[int, int]:
+    """Bytes in use, reclaimable cache left out, and the limit, of whichever level has the least room left."""
+    return min(_levels(proc), key=lambda level: level[1] - level[0])
+
+
+def limit(proc: Path = PROC) -> int:
+    """The lowest limit of any level."""
+    return min(most for _, most in _levels(proc))
+
+
+def _levels(proc: Path) -> Iterator[tuple[int, int]]:
+    host = psutil.virtual_memory()
+    yield host.total - host.available, host.total
+    for version, folder in _folders(proc):
+        limit_file, use_file, reclaimable = _FILES[version]
+        try:
+            stat = {key: int(value) for key, value in map(str.split, (folder / "memory.stat").read_text().splitlines())}
+            most = int((folder / limit_file).read_text())
+            # In a container the cgroups above cannot be seen, but v1 passes their limit down.
+            most = min(most, stat.get("hierarchical_memory_limit", most))
+            used = int((folder / use_file).read_text()) - sum(stat.get(key, 0) for key in reclaimable)
+        except (OSError, ValueError):  # no memory controller at this level, or its limit is "max"
+            continue
+        if most < host.total:
+            yield max(used, 0), most
+
+
+def _folders(proc: Path) -> Iterator[tuple[str, Path]]:
+    """This process's cgroup and each visible one above it."""
+    try:
+        lines = os.fsdecode((proc / "self/cgroup").read_bytes()).splitlines()
+    except OSError:
+        return
+    own = {}
+    for _, controllers, path in (line.split(":", 2) for line in lines):
+        if not controllers or "memory" in controllers.split(","):
+            own["cgroup" if controllers else "cgroup2"] = Path(path)
+    for mount in mounts.table(proc):
+        group = own.get(mount.filesystem)
+        if group is None or (mount.filesystem == "cgroup" and "memory" not in mount.options):
+            continue
+        # A container may be told its path on the host while only its own part of the tree is mounted.
+        inside = group.relative_to(mount.root) if group.is_relative_to(mount.root) else Path()
+        if ".." not in inside.parts:
+            for level in (inside, *inside.parents):
+                yield mount.filesystem, mount.point / level
