@@ -123,7 +123,8 @@ async def _visit(node: dict[str, Any], timeout: float, errand: Errand | None) ->
 def _examine(node: dict[str, Any], request: bytes) -> bytes:
     """Runs on the node. It speaks msgpack, not pickle, since the node may have another release of raykernels."""
     answer = Answer(_examine_store(node))
-    if errand := decode(request, Errand | None):
+    errand: Errand | None = decode(request, Errand | None)
+    if errand:
         answer.health = NodeHealth(
             label=answer.shm.label,
             versions=Versions(platform.python_version(), __version__, ray.__version__),
@@ -146,13 +147,29 @@ def _examine_store(node: dict[str, Any]) -> NodeShm:
     found = replace(found, node_id=node["NodeID"], host=node["NodeManagerHostname"])
     if found.memory_limit != psutil.virtual_memory().total:
         found = replace(found, ray_memory=int(node["Resources"].get("memory", 0)))
-    if stats := store.store_stats(node["NodeManagerAddress"], node["NodeManagerPort"], PATIENCE):
+    if stats := _stats(node):
         found = replace(found, used=stats.used, spilled_total=stats.spilled_total)
     if size := health.probe_size(found):
-        put, get, copy = (size / min(times) for times in zip(*_time_rounds(size), strict=True))
+        rounds = _time_rounds(size)
+        # The first write to a page of the store is several times slower, so go over the same pages again.
+        if stats and _shrinks_to(node, stats.used):
+            rounds += _time_rounds(size)
+        put, get, copy = (size / min(times) for times in zip(*rounds, strict=True))
         found = replace(found, probe_size=size, put_speed=put, get_speed=get, copy_speed=copy)
     verdict, advice = health.judge_store(found)
     return replace(found, verdict=verdict, advice=advice)
+
+
+def _stats(node: dict[str, Any]) -> store.StoreStats | None:
+    return store.store_stats(node["NodeManagerAddress"], node["NodeManagerPort"], PATIENCE)
+
+
+def _shrinks_to(node: dict[str, Any], used: int) -> bool:
+    """Wait for Ray to free the probe's objects, which it does once a second."""
+    deadline = time.monotonic() + 1.5
+    while (stats := _stats(node)) and stats.used > used and time.monotonic() < deadline:
+        time.sleep(0.2)
+    return stats is not None and stats.used <= used
 
 
 def _time_rounds(size: int) -> list[tuple[float, float, float]]:

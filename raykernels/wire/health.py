@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from ..display import table_html, table_text
 from ..units import format_size
 from .calls import Op
 
@@ -79,15 +80,13 @@ class _Drawn(Struct, frozen=True):
         raise NotImplementedError
 
     def _repr_html_(self) -> str:
-        from ..display import table_html
-
         return "".join(table_html(*table) for table in self._tables())
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
 
     def __str__(self) -> str:
-        return "\n\n".join(_text(*table) for table in self._tables())
+        return "\n\n".join(table_text(*table) for table in self._tables())
 
 
 class ShmReport(_Drawn, frozen=True):
@@ -169,10 +168,3 @@ class Diagnose(Op[Diagnosis], frozen=True):
 
 def _size(size: int | None) -> str:
     return "?" if size is None else format_size(size)
-
-
-def _text(title: str, headers: list[str], rows: list[list[str]]) -> str:
-    """Columns, unwrapped, so that a fix can be copied whole."""
-    widths = [max(map(len, column)) for column in zip(headers, *rows, strict=True)]
-    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in (headers, *rows))
-    return "\n  ".join((title, *lines))

@@ -20,7 +20,7 @@ class StoreStats(NamedTuple):
 def store_stats(host: str, port: int, timeout: float) -> StoreStats | None:
     """None if the raylet is late. It waits for each of its workers, and a paused one never answers."""
     with init_grpc_channel(build_address(host, port), options=[("grpc.max_receive_message_length", -1)]) as channel:
-        request = node_manager_pb2.GetNodeStatsRequest(include_memory_info=False)
+        request = node_manager_pb2.GetNodeStatsRequest(include_memory_info=False)  # type: ignore[attr-defined]
         try:
             stats = node_manager_pb2_grpc.NodeManagerServiceStub(channel).GetNodeStats(request, timeout).store_stats
         except grpc.RpcError:
