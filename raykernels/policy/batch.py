@@ -1,9 +1,136 @@
-"""Which batch work makes room for a kernel."""
+"""What may be done to batch work, and which of it is paused for a kernel that waits for a CPU."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+from msgspec import Struct
+
 from ..config import Preemption
+from ..model import RAY_NAMESPACE, Resources
+from ..units import format_duration
+
+VARIABLE = "RAYKERNELS_PREEMPT"
+Consent = Literal["never", "pause", "evict"]
+CONSENTS: tuple[Consent, ...] = ("never", "pause", "evict")
+
+HOLD = "node:__internal_implicit_resource_raykernels-"
+"""Every node has one of each resource that starts like this. It marks a task that holds resources for a kernel."""
+
+_PROTECTED_NAMESPACES = (RAY_NAMESPACE, "serve", "SUPERVISOR_ACTOR_RAY_NAMESPACE")
+_RUNS_USER_CODE = ("ray.data._internal.execution.operators.actor_pool", "ray.rllib", "ray.train", "ray.tune")
+
+
+class Actor(Struct, frozen=True):
+    namespace: str
+    module: str
+
+
+class Worker(Struct, frozen=True, kw_only=True):
+    """A Ray worker that holds resources."""
+
+    pid: int
+    job: str
+    name: str
+    """The function or class that it runs."""
+    resources: Resources
+    gpus: dict[int, float] = {}
+    """Its share of each device."""
+    actor: Actor | None = None
+    grouped: bool = False
+    """Its resources are a placement group's, and go back to that."""
+    wish: str | None = None
+    """Its RAYKERNELS_PREEMPT."""
+    turn: int = 0
+    """Tells one task from the next in the same process."""
+    age: float = 0
+
+    @property
+    def cpus(self) -> float:
+        return self.resources.get("CPU", 0)
+
+
+def consent(worker: Worker, settings: Preemption) -> Consent:
+    """The most that may be done to a worker. Whatever may be evicted may also be paused."""
+    if not settings.enabled or _protected(worker):
+        return "never"
+    if worker.wish is None and settings.default is None:
+        return "never" if worker.actor or worker.grouped or "GPU" in worker.resources else "pause"
+    wish = settings.default if worker.wish is None else worker.wish
+    if wish == "evict":
+        return "pause" if worker.grouped else "evict"
+    return "pause" if wish == "pause" else "never"  # a misspelt wish gives no consent
+
+
+def _protected(worker: Worker) -> bool:
+    if (actor := worker.actor) is None:
+        return any(resource.startswith(HOLD) for resource in worker.resources)
+    rays_own = actor.module.startswith("ray.") and not actor.module.startswith(_RUNS_USER_CODE)
+    return rays_own or actor.namespace in _PROTECTED_NAMESPACES or actor.namespace.startswith("_ray_internal")
+
+
+def lenders(workers: Iterable[Worker], settings: Preemption) -> list[Worker]:
+    """The workers whose CPUs may be borrowed."""
+    return [worker for worker in workers if worker.cpus and consent(worker, settings) != "never"]
 
 
 def describe(settings: Preemption) -> str:
-    return "Preemption is on." if settings.enabled else "Preemption is off."
+    if not settings.enabled:
+        return "Preemption is off: on a full cluster, kernels wait for batch work."
+    pauses = f"paused for up to {format_duration(settings.max_pause)} at a time"
+    policy = {
+        None: f"Kernels borrow CPUs from plain CPU tasks, which may be {pauses}; nothing is evicted",
+        "never": "Batch work is neither paused nor evicted",
+        "pause": f"Kernels borrow CPUs from tasks and actors, which may be {pauses}; nothing is evicted",
+        "evict": f"Tasks and actors may be {pauses}, or killed for their GPUs and memory",
+    }[settings.default]
+    return f"{policy}. A job can choose otherwise: {VARIABLE}=never, pause or evict in its runtime_env."
+
+
+class Demand(Struct, frozen=True):
+    """Over a short time, in cores: what a kernel was granted, ran on, and waited for."""
+
+    granted: float
+    ran: float
+    waited: float
+
+    @property
+    def wanted(self) -> float:
+        return min(self.granted, self.ran + self.waited)
+
+    @property
+    def missed(self) -> float:
+        """The part of what it wanted that it did not get. A wait of a few milliseconds counts as none."""
+        short = self.wanted - self.ran
+        return short / self.wanted if short > 0.05 else 0
+
+
+def starved(now: Demand, before: Demand) -> bool:
+    """A small shortfall has to last, since Ray's own daemons cause brief ones."""
+    return now.missed > 0.25 or min(now.missed, before.missed) > 0.07
+
+
+def threads_to_stop(starving: Sequence[Demand], batch_cpus: float) -> int:
+    """If all runnable threads share the cores alike, the part that the kernels miss is the part that has to go.
+
+    It errs low: the caller looks again a moment later.
+    """
+    load = batch_cpus + sum(demand.wanted for demand in starving)
+    return max(1, int(load * max(demand.missed for demand in starving) + 0.25))
+
+
+class Rotation:
+    """Takes turns, so that no worker is paused again before the others have been."""
+
+    def __init__(self) -> None:
+        self._last: dict[int, int] = {}
+        self._pauses = 0
+
+    def order(self, workers: Sequence[Worker]) -> list[Worker]:
+        self._last = {worker.pid: self._last.get(worker.pid, 0) for worker in workers}
+        return sorted(workers, key=lambda worker: (self._last[worker.pid], worker.age))
+
+    def paused(self, worker: Worker) -> None:
+        self._pauses += 1
+        self._last[worker.pid] = self._pauses

@@ -1,0 +1,127 @@
+"""The workers of this node as its raylet knows them, and a line to the drivers of their jobs."""
+
+from __future__ import annotations
+
+import functools
+import re
+import time
+from typing import Any
+
+import grpc
+import psutil
+import ray
+from ray._common.network_utils import build_address
+from ray._private import state
+from ray._private.grpc_utils import init_grpc_channel
+from ray._private.utils import publish_error_to_driver
+from ray.core.generated import node_manager_pb2_grpc
+from ray.core.generated.common_pb2 import WORKER  # type: ignore[attr-defined]
+from ray.core.generated.gcs_pb2 import ActorTableData  # type: ignore[attr-defined]
+from ray.core.generated.node_manager_pb2 import GetNodeStatsRequest  # type: ignore[attr-defined]
+from ray.experimental.internal_kv import internal_kv_get_gcs_client
+
+from ...errors import RayKernelsError
+from ...model import Resources
+from ...policy.batch import VARIABLE, Actor, Worker
+from ...policy.eviction import lacking, total
+
+# A bundle's resources are listed twice: with its index, and without.
+_BUNDLED = re.compile(r"(?P<resource>.+)_group_(?P<index>\d+_)?[0-9a-f]{36}")
+_TIMEOUT = 3
+
+
+class Raylet:
+    """The raylet of the calling process. Its methods block."""
+
+    def __init__(self) -> None:
+        self._node_id = ray.get_runtime_context().get_node_id()
+        node = next(node for node in ray.nodes() if node["NodeID"] == self._node_id)
+        channel = init_grpc_channel(
+            build_address(node["NodeManagerAddress"], node["NodeManagerPort"]), [("grpc.enable_http_proxy", 0)]
+        )
+        self._stub = node_manager_pb2_grpc.NodeManagerServiceStub(channel)
+
+    def workers(self) -> dict[int, tuple[Worker, psutil.Process]]:
+        """Those that hold resources, by pid. The raylet asks each one, so none may be stopped."""
+        try:
+            request = GetNodeStatsRequest(include_memory_info=False)
+            reply = self._stub.GetNodeStats(request, timeout=_TIMEOUT)
+        except grpc.RpcError as error:
+            raise RayKernelsError(
+                f"Ray did not list this node's workers within {_TIMEOUT}s ({error.code().name}). "
+                "Continue any Ray worker or driver on it that is stopped."
+            ) from None
+        found = {}
+        for stats in reply.core_workers_stats:
+            if stats.pid > 1 and stats.used_resources and stats.worker_type == WORKER:
+                try:
+                    process = psutil.Process(stats.pid)
+                    found[stats.pid] = _describe(stats, process), process
+                except psutil.Error:
+                    continue
+        return found
+
+    def free(self, workers: list[Worker]) -> Resources:
+        """What neither `workers` nor a placement group has. That includes what a starting worker was granted."""
+        resources = state.total_resources_per_node().get(self._node_id, {})
+        matches = {name: _BUNDLED.fullmatch(name) for name in resources}
+        bundles = [
+            {match["resource"]: resources[name]} for name, match in matches.items() if match and not match["index"]
+        ]
+        held = total([*bundles, *(worker.resources for worker in workers if not worker.grouped)])
+        return lacking({name: resources[name] for name, match in matches.items() if not match}, held)
+
+
+def task_name(process: psutil.Process) -> str | None:
+    """What a Python worker calls itself now. None for any other process."""
+    try:
+        title = "".join(process.cmdline()[:1])
+    except psutil.Error:
+        return None
+    return title.removeprefix("ray::") if title.startswith("ray::") else None
+
+
+def tell_driver(job: str, text: str) -> None:
+    publish_error_to_driver("raykernels", text, internal_kv_get_gcs_client(), ray.JobID.from_hex(job))
+
+
+def _describe(stats: Any, process: psutil.Process) -> Worker:
+    resources: Resources = {}
+    gpus, grouped = {}, False
+    for resource, allocation in stats.used_resources.items():
+        shares = {slot.slot: slot.allocation for slot in allocation.resource_slots}
+        if match := _BUNDLED.fullmatch(resource):
+            resource, grouped = match["resource"], True
+        resources[resource] = sum(shares.values())
+        if resource == "GPU":
+            gpus = shares
+    name = task_name(process)
+    try:
+        # Without the title, this pid is not known to be the worker: it may live in a container.
+        wish = process.environ().get(VARIABLE, "").strip().lower() or None if name else "never"
+    except psutil.AccessDenied:
+        wish = "never"
+    is_actor = not ray.ActorID(stats.actor_id).is_nil()
+    turn = 0 if is_actor else stats.num_executed_tasks
+    return Worker(
+        pid=stats.pid,
+        job=stats.job_id.hex(),
+        name=(name or "").partition(".")[0] if is_actor else name or "",
+        resources=resources,
+        gpus=gpus,
+        actor=_actor(stats.actor_id) if is_actor else None,
+        grouped=grouped,
+        wish=wish,
+        turn=turn,
+        # Ray does not say when a task began. GPU tasks and actors get a new process; others share theirs in turn.
+        age=(time.time() - process.create_time()) / max(1, turn),
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def _actor(actor_id: bytes) -> Actor:
+    record = state.state.get_actor_info(ray.ActorID(actor_id))
+    if record is None:
+        raise psutil.NoSuchProcess(0)
+    data = ActorTableData.FromString(record)
+    return Actor(data.ray_namespace, data.function_descriptor.python_function_descriptor.module_name)

@@ -1,0 +1,116 @@
+"""Stopping other people's processes so that they always go on again, and seeing who runs and who waits."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import signal
+import time
+from collections.abc import Iterator
+
+import psutil
+
+
+class Pause:
+    """A stopped process. Linux itself continues it if this one dies, however that comes about.
+
+    Each end of a pipe is set to send it SIGCONT when the other end closes, as both do at any exit. So there is no
+    watchdog that could be killed along with us.
+    """
+
+    def __init__(self, process: psutil.Process) -> None:
+        if process.pid <= 1 or process.pid == os.getpid():
+            raise ValueError(f"Process {process.pid} may not be paused.")
+        self._process = process
+        self._ends = list(os.pipe())
+        try:
+            for end in self._ends:
+                fcntl.fcntl(end, fcntl.F_SETOWN, process.pid)
+                fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGCONT)
+                fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+            process.suspend()  # psutil refuses if the pid has gone to another process
+        except BaseException:
+            self.end()
+            raise
+
+    def end(self) -> None:
+        with contextlib.suppress(psutil.Error):
+            self._process.resume()
+        while self._ends:
+            os.close(self._ends.pop())
+
+
+def family(root: psutil.Process) -> Iterator[psutil.Process]:
+    """A process and its descendants. Each is asked for its children after it has been yielded, and perhaps stopped."""
+    yield root
+    with contextlib.suppress(psutil.Error):
+        if os.path.exists("/proc/thread-self/children"):  # far cheaper than psutil's scan of every process
+            children = [int(pid) for text in _of_threads(root.pid, "children").values() for pid in text.split()]
+        else:
+            children = [child.pid for child in root.children()]
+        for pid in children:
+            with contextlib.suppress(psutil.Error):
+                yield from family(psutil.Process(pid))
+
+
+def pause_family(root: psutil.Process) -> list[Pause]:
+    pauses = []
+    for process in family(root):
+        with contextlib.suppress(psutil.Error, OSError):
+            # What somebody else stopped is not ours to continue.
+            if process.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+                pauses.append(Pause(process))
+    return pauses
+
+
+def runnable_threads(root: psutil.Process) -> int:
+    """How many threads of this family are on a CPU or waiting for one, at this instant."""
+    stats = (text for process in family(root) for text in _of_threads(process.pid, "stat").values())
+    return sum(text.rpartition(b") ")[2].startswith(b"R") for text in stats)
+
+
+def favour(root: psutil.Process) -> None:
+    """Undo the niceness that Ray gives its workers and their children, where that is allowed."""
+    for process in family(root):
+        for thread in _of_threads(process.pid, "comm"):
+            with contextlib.suppress(OSError):
+                if os.getpriority(os.PRIO_PROCESS, thread) > 0:
+                    os.setpriority(os.PRIO_PROCESS, thread, 0)
+
+
+class CpuMeter:
+    """Reads the scheduler's own account of a family. Where there is none (macOS, gVisor), it reads zero."""
+
+    def __init__(self, root: psutil.Process) -> None:
+        self._root = root
+        self._seen, self._at = self._sample(), time.monotonic()
+
+    def read(self) -> tuple[float, float]:
+        """The cores that it ran on, and that it waited for, since the last reading."""
+        before, since = self._seen, self._at
+        self._seen, self._at = self._sample(), time.monotonic()
+        ran = waited = 0
+        for thread, (running, waiting) in self._seen.items():
+            running_before, waiting_before = before.get(thread, (0, 0))
+            ran += max(0, running - running_before)
+            waited += max(0, waiting - waiting_before)
+        nanoseconds = max(self._at - since, 0.001) * 1e9
+        return ran / nanoseconds, waited / nanoseconds
+
+    def _sample(self) -> dict[int, tuple[int, int]]:
+        return {
+            thread: (int(fields[0]), int(fields[1]))
+            for process in family(self._root)
+            for thread, text in _of_threads(process.pid, "schedstat").items()
+            if (fields := text.split())
+        }
+
+
+def _of_threads(pid: int, name: str) -> dict[int, bytes]:
+    texts = {}
+    with contextlib.suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{thread}/{name}", "rb", buffering=0) as file:
+                texts[int(thread)] = file.read()
+    return texts
