@@ -129,7 +129,7 @@ class Incoming(_Parts):
         self.received = 0
 
     def add(self, chunks: Iterable[Any]) -> None:
-        for chunk in map(memoryview, chunks):
+        for chunk in [memoryview(chunk) for chunk in chunks]:
             for room in self.piece(self.received, len(chunk)):
                 room[:], chunk = chunk[: len(room)], chunk[len(room) :]
                 self.received += len(room)

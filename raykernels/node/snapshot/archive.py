@@ -117,7 +117,7 @@ class _Missing:
 def _making(opcode: bytes, operands: int) -> Callable[[Any], None]:
     """An instruction that replaces its operands by a new object."""
 
-    def step(self: _Salvager) -> None:
+    def step(self: Any) -> None:
         base = len(self.stack) - operands
         used = self.stack[base:]
         try:
@@ -131,7 +131,7 @@ def _making(opcode: bytes, operands: int) -> Callable[[Any], None]:
 def _filling(opcode: bytes) -> Callable[[Any], None]:
     """An instruction that pops its operands, and then puts them into the object below."""
 
-    def step(self: _Salvager) -> None:
+    def step(self: Any) -> None:
         try:
             pickle._Unpickler.dispatch[opcode[0]](self)
         except (Exception, SystemExit) as error:

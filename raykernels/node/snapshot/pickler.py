@@ -18,7 +18,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import cloudpickle
 
@@ -52,6 +52,8 @@ class Refused(RayKernelsError):
 
 class Pickler(cloudpickle.Pickler):
     """Writes one value after another, sharing what they share. Large buffers are only noted, in `buffers`."""
+
+    memo: Any
 
     def __init__(
         self,
@@ -179,7 +181,7 @@ def _shell() -> Any:
 def _closed_file(name: Any, mode: str) -> Any:
     """What `with open(...) as f` leaves behind."""
     with open(os.devnull, mode.replace("x", "w")) as file:
-        buffered = getattr(file, "buffer", file)
+        buffered: Any = getattr(file, "buffer", file)
         getattr(buffered, "raw", buffered).name = name
     return file
 
@@ -204,7 +206,7 @@ def _reduce_function(function: types.FunctionType) -> tuple[Any, ...] | None:
 class _Cell:
     """A closure's cell, without its contents, which may lead back to the function. Shared cells stay shared."""
 
-    _known: weakref.WeakValueDictionary[int, _Cell] = weakref.WeakValueDictionary()
+    _known: ClassVar[weakref.WeakValueDictionary[int, _Cell]] = weakref.WeakValueDictionary()
 
     def __init__(self, original: types.CellType) -> None:
         self.original = original

@@ -100,7 +100,7 @@ def restoring(shell: Any, baseline: Baseline, saved: dict[str, Any]) -> Iterator
 
 def former_roots() -> list[str]:
     """Folders that modules came from and that `import` no longer searches, as after `%cd`."""
-    roots = {}
+    roots: dict[str, None] = {}
     for name, module in list(sys.modules.items()):
         if "." not in name and (spec := _peek(module).get("__spec__")):
             with contextlib.suppress(Exception):
@@ -124,7 +124,7 @@ def _finish(shell: Any, saved: dict[str, Any]) -> None:
         # It reloads a module when it is newer than at the last look, so it must look now.
         with contextlib.suppress(Exception):
             reloader.check(check_all=True, do_reload=False)
-    shell.execution_count = saved["count"]
+    shell.execution_count = max(shell.execution_count, saved["count"])
     shell.history_manager.input_hist_parsed[:], shell.history_manager.input_hist_raw[:] = saved["inputs"]
     # Tracebacks and `inspect.getsource` show the cell in which a function was defined.
     for name, (number, lines) in saved["cells"].items():
