@@ -167,4 +167,5 @@ async def _take(warden: ActorHandle, label: str, step: Step, taken: list[Hold], 
     for hold in set(lost):
         hold.release()
         taken.remove(hold)
+        _tokens.add(hold.token)  # its entries would be served in the same order again
     return not lost
