@@ -1,0 +1,226 @@
+"""Which files are kept alike in a folder and its mirror, and what to do about one that is not."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import fnmatch
+import functools
+import re
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
+
+OURS = ".raykernels"
+"""How the names of drafts, probes and the trash begin. No rule brings them into a sync."""
+OWN_RULES, GIT_RULES = ".raykernelsignore", ".gitignore"
+_CLUTTER = ("__pycache__", "node_modules")
+_WORTH_COMPARING = 2**20
+
+# Why a path is left out. An ignored one has the name of the file that ignores it.
+HIDDEN = "hidden"
+ENVIRONMENT = "a Python environment"
+SPECIAL = "a link or special file"
+UNREADABLE = "not readable"
+MISNAMED = "its name is not UTF-8"
+CROWDED = "past the folder's limit"
+
+
+class Limits(NamedTuple):
+    files: int = 10_000
+    total: int = 512 * 2**20
+    file: int = 100 * 2**20
+
+
+class Weight(NamedTuple):
+    files: int
+    size: int
+
+
+def admit(
+    loose: Mapping[str, Weight], folders: Mapping[str, Weight], known: Iterable[str], limits: Limits, share: float
+) -> set[str]:
+    """The top-level names to keep in sync.
+
+    If not all fit: those kept so far, then, within a `share` of the limits, modules, other files and whole
+    folders, each smallest first. The share is what keeps a notebook in a home folder from waiting for all that fits.
+    """
+    weights, known = {**loose, **folders}, set(known)
+    if sum(w.files for w in weights.values()) <= limits.files and sum(w.size for w in weights.values()) <= limits.total:
+        return set(weights)
+
+    def rank(name: str) -> tuple[object, ...]:
+        bulk = max(weights[name].files / limits.files, weights[name].size / limits.total)
+        return name not in known, name in folders, not name.endswith(".py"), bulk, name
+
+    admitted = set()
+    files, size = limits.files, limits.total
+    new_files, new_size = files * share, size * share
+    for name in sorted(weights, key=rank):
+        weight = weights[name]
+        if weight.files > files or weight.size > size:
+            continue
+        if name not in known:
+            if weight.files > new_files or weight.size > new_size:
+                continue
+            new_files, new_size = new_files - weight.files, new_size - weight.size
+        files, size = files - weight.files, size - weight.size
+        admitted.add(name)
+    return admitted
+
+
+class Rules:
+    """The ignore files of a folder. `texts` has their content by path."""
+
+    def __init__(self, texts: Mapping[str, str] | None = None) -> None:
+        self.texts = dict(texts or {})
+
+    def reason(self, path: str, is_folder: bool) -> str | None:
+        """Why `path` is left out, given that the folder it is in is not."""
+        name = path.rpartition("/")[2]
+        if name.lower().startswith(OURS):
+            return HIDDEN
+        hidden = name.startswith(".") or name in _CLUTTER
+        if pattern := self._match(OWN_RULES, path, is_folder):
+            if not pattern.startswith("!"):
+                return HIDDEN if hidden else OWN_RULES
+            # `!data/` asks for the data, not for data/.env.
+            last = pattern[1:].strip().rstrip("/").rpartition("/")[2]
+            if not hidden or (last[:1] == name[0] and fnmatch.fnmatchcase(name, last)):
+                return None
+        if hidden:
+            return HIDDEN
+        pattern = self._match(GIT_RULES, path, is_folder)
+        return GIT_RULES if pattern and not pattern.startswith("!") else None
+
+    def allows(self, path: str, is_folder: bool) -> bool:
+        parts = path.split("/")
+        return not any(
+            self.reason("/".join(parts[:end]), is_folder or end < len(parts)) for end in range(1, len(parts) + 1)
+        )
+
+    def _match(self, rules: str, path: str, is_folder: bool) -> str | None:
+        """The pattern that decides, from the nearest file called `rules` that has one."""
+        cut = len(path) if self.texts else 0
+        while cut > 0:
+            cut = path.rfind("/", 0, cut - 1) + 1
+            if text := self.texts.get(path[:cut] + rules):
+                spec, lines, sieve = _compile(text)
+                rest = path[cut:] + "/" * is_folder
+                if sieve.search(rest) and (index := spec.check_file(rest, separators=()).index) is not None:
+                    return lines[index]
+        return None
+
+
+@functools.lru_cache(maxsize=512)
+def _compile(text: str) -> tuple[GitIgnoreSpec, list[str], re.Pattern[str]]:
+    from pathspec import GitIgnoreSpec
+
+    lines, expressions = [], []
+    for line in text.splitlines():
+        with contextlib.suppress(ValueError, re.error):  # git too skips a line that it cannot read
+            for pattern in GitIgnoreSpec.from_lines([line]).patterns:
+                if pattern.regex is not None:
+                    lines.append(line)
+                    expressions.append(re.sub(r"\(\?P<\w+>", "(?:", pattern.regex.pattern))
+    # Most paths match no pattern, and one expression finds that out several times sooner.
+    return GitIgnoreSpec.from_lines(lines), lines, re.compile("|".join(expressions) or "(?!)")
+
+
+class Version(Protocol):
+    @property
+    def kind(self) -> str: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def modified(self) -> int: ...
+    @property
+    def mode(self) -> int: ...
+
+
+class Agreement(Protocol):
+    """A path as it was when both sides last had the same content."""
+
+    @property
+    def here(self) -> Version: ...
+    @property
+    def there(self) -> Version: ...
+    @property
+    def digest(self) -> bytes: ...
+
+
+class Step(enum.Enum):
+    NOTHING = enum.auto()
+    HOLD = enum.auto()
+    """It differs, and is too large or too odd to be copied."""
+    COMPARE = enum.auto()
+    """Ask again, with digests."""
+    AGREE = enum.auto()
+    FORGET = enum.auto()
+    SEND = enum.auto()
+    FETCH = enum.auto()
+    REMOVE_THERE = enum.auto()
+    TRASH_HERE = enum.auto()
+    KEEP_BOTH = enum.auto()
+
+
+def decide(
+    agreed: Agreement | None,
+    here: Version | None,
+    there: Version | None,
+    max_size: int,
+    *,
+    witnessed: bool = True,
+    output: bool = False,
+    digests: tuple[bytes, bytes] | None = None,
+) -> Step:
+    """The next step for one path. `here` is the user's folder and `there` the mirror.
+
+    What happened to a mirror while nobody watched is not `witnessed`: it may be the work of a cleaner or a crash.
+    An `output` is a file that this kernel made.
+    """
+    if here is None and there is None:
+        return Step.FORGET
+    mine = here != (agreed.here if agreed else None)
+    theirs = there != (agreed.there if agreed else None)
+    if not mine and not theirs:
+        return Step.NOTHING
+    if there and (there.kind == "other" or there.size > max_size):
+        # What came back of an output before it outgrew the limit must not pass for the whole.
+        return Step.TRASH_HERE if output and here and not mine and there.kind == "file" else Step.HOLD
+    if here and (here.kind == "other" or here.size > max_size):
+        # The kernel must not go on reading a version that has been replaced.
+        return Step.REMOVE_THERE if there and not theirs else Step.HOLD
+    if here is None or there is None:
+        if here is None:
+            return Step.FETCH if theirs else Step.REMOVE_THERE
+        return Step.SEND if mine or not witnessed else Step.TRASH_HERE
+    if here.kind != there.kind:
+        return Step.KEEP_BOTH if mine and theirs else Step.REMOVE_THERE if mine else Step.TRASH_HERE
+    if here.kind == "folder":
+        return Step.AGREE
+
+    damaged = agreed is not None and theirs and not witnessed and there.modified <= agreed.there.modified
+    if digests is None:
+        if (mine and theirs) or damaged or here.size == there.size >= _WORTH_COMPARING:
+            return Step.COMPARE
+    else:
+        if agreed:
+            mine = digests[0] != agreed.digest or bool((here.mode ^ agreed.here.mode) & 0o100)
+            theirs = digests[1] != agreed.digest or bool((there.mode ^ agreed.there.mode) & 0o100)
+        if digests[0] == digests[1] and mine == theirs:
+            return Step.AGREE
+    if theirs and (mine or damaged):
+        return Step.KEEP_BOTH
+    return Step.SEND if mine else Step.FETCH
+
+
+def beside(path: str, mark: str) -> str:
+    """The name for the kernel's version of a file that both sides changed: `data.kernel-MARK.csv`."""
+    folder, slash, name = path.rpartition("/")
+    stem, dot, suffix = name.rpartition(".")
+    if not stem or len(suffix) > 10:
+        stem, dot, suffix = name, "", ""
+    return f"{folder}{slash}{stem.encode()[:180].decode(errors='ignore')}.kernel-{mark}{dot}{suffix}"
