@@ -383,6 +383,8 @@ async def test_two_kernels_share_a_folder_on_one_node_or_two(world, second):
 async def test_a_kernel_that_moves_finds_its_folder_again(world):
     put(world.folder, {"x": "1", "gone": "1"})
     workdir, first, node = await world.kernel("a")
+    put(first, {"made": "3"})
+    await workdir.flush()
     workdir.pause()
     node.calls.clear()
     put(world.folder, {"x": "2"})
@@ -397,7 +399,7 @@ async def test_a_kernel_that_moves_finds_its_folder_again(world):
         there = Path(await workdir.open())
         await workdir.before_cell()
         assert there.relative_to(world.root / scratch) == first.relative_to(world.root / "scratch-a")
-        assert tree(there) == {"x": b"2"}
+        assert tree(there) == {"x": b"2", "made": b"3"}
     assert world.notices == []
 
 

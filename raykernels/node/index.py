@@ -55,7 +55,7 @@ class Index:
         self._crowded: set[str] = set()
         self._size = 0
         self._scanned: float | None = None
-        self._remote = False
+        self._remote = self._same_rules = False
         self._inotify: Any = None
         self._watches: dict[int, str] = {}
         self._spare_watches: set[int] = set()
@@ -186,6 +186,8 @@ class Index:
         return True
 
     def _reason(self, path: str, stamp: Stamp) -> str | None:
+        if self._same_rules and (known := self.stamps.get(path)) and known.kind == stamp.kind:
+            return None  # matching patterns would be most of a scan's time
         if path == self._withheld:
             return sync.HIDDEN
         return self._reading.reason(path, stamp is FOLDER) or (sync.SPECIAL if stamp is OTHER else None)
@@ -215,7 +217,7 @@ class Index:
         self.rules, self._scanned = self._reading, time.monotonic()
 
     def _scan(self) -> _Part:
-        limits, whole = self._limits, _Part()
+        limits, whole, self._same_rules = self._limits, _Part(), True
         if self._reads_rules:
             self._reading = Rules()
         loose: dict[str, _Part] = {}
@@ -285,6 +287,7 @@ class Index:
                     # Sending what an unreadable file was meant to hold back would be worse than not sending.
                     if error.errno not in (errno.ENOENT, errno.ELOOP):
                         raise
+            self._same_rules &= self._reading.texts.get(prefix + name) == self.rules.texts.get(prefix + name)
         return names
 
     def _visit(self, inside: Inside, prefix: str, name: str, part: _Part, room: float) -> None:

@@ -56,7 +56,7 @@ class Mirror:
         self._listing: bytes | None = None
         self._prompt = True
         self._retried = time.monotonic()
-        self._pushing, self._hearing = asyncio.Lock(), asyncio.Lock()
+        self._pushing, self._pulling, self._hearing = asyncio.Lock(), asyncio.Lock(), asyncio.Lock()
         self._hurry = asyncio.Event()
         self._closing = self._died = self._resting = False
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -85,6 +85,15 @@ class Mirror:
     def after_cell(self) -> None:
         if self._incoming or not self._prompt or self._resting:
             self._hurry.set()
+
+    async def flush(self) -> None:
+        async def pull() -> None:
+            with self._surviving():
+                await self._pull(True)
+
+        await self.before_cell()
+        if self._rules and not self._closing:
+            await self._while_moving(self._spawn(pull()), STALL)
 
     async def close(self) -> None:
         """Fetch what is left, then stop."""
@@ -225,6 +234,8 @@ class Mirror:
             self._resting = True
             await within(rest, self._hurry)
             self._resting = False
+            if self._rules is None and not self._closing:
+                self._hurry.clear()  # or a lasting failure would be retried without rest
             last, rest = self._closing, min(max(2 * rest, 1), 60)
             with self._surviving():
                 if self._rules is None:
@@ -233,8 +244,9 @@ class Mirror:
                         await self._list_both()
                 if not self._incoming:
                     await self._wait()
-                last, began = self._closing, time.monotonic()
-                await self._pull()
+                last, began, hurried = self._closing, time.monotonic(), self._hurry.is_set()
+                self._hurry.clear()
+                await self._pull(hurried)
                 # A kernel that writes without pause gets a quarter of the link's time.
                 rest = 1 if self._incoming else min(max(0.1, 3 * (time.monotonic() - began)), 10)
             if last:
@@ -257,18 +269,17 @@ class Mirror:
             waiting, self._waiting = self._waiting, None
             waiting.result()
 
-    async def _pull(self) -> None:
-        hurried = self._hurry.is_set()
-        self._hurry.clear()
-        async with self._hearing:
-            self._heard(changes := await self._changes())
-        # A large file that is still being written would come back in part, again and again.
-        growing = {path for path, stamp in changes.stamps.items() if stamp and stamp.size > PIECE and not hurried}
-        patient = time.monotonic() - _STILL_WRITING
-        due = [path for path, since in self._incoming.items() if path not in growing or since < patient]
-        for path in due:
-            del self._incoming[path]
-        await self._reconciler.settle(due)
+    async def _pull(self, everything: bool) -> None:
+        async with self._pulling:
+            async with self._hearing:
+                self._heard(changes := await self._changes())
+            # A large file that is still being written would come back in part, again and again.
+            growing = {path for path, stamp in changes.stamps.items() if stamp and stamp.size > PIECE}
+            patient = time.monotonic() - (0 if everything else _STILL_WRITING)
+            due = [path for path, since in self._incoming.items() if path not in growing or since <= patient]
+            for path in due:
+                del self._incoming[path]
+            await self._reconciler.settle(due)
 
 
 def _within(inner: Path, folder: Path) -> str | None:

@@ -20,11 +20,11 @@ from .notices import Notices
 
 class Workdir:
     def __init__(self, remote: Remote, folder: Path, notice: Callable[[str], None]) -> None:
-        self.kernel_name = "KERNEL"
+        self.kernel_name: Callable[[], str] = lambda: "KERNEL"
         """For the commands that notices suggest."""
         self._remote, self._folder = remote, folder.expanduser().resolve()
         self._limits = _limits()
-        self._notices = Notices(notice, self._limits, lambda: self.kernel_name)
+        self._notices = Notices(notice, self._limits, lambda: self.kernel_name())
         self._mirror: Mirror | None = None
         self._opening = 0
 
@@ -54,6 +54,11 @@ class Workdir:
     def after_cell(self) -> None:
         if self._mirror:
             self._mirror.after_cell()
+
+    async def flush(self) -> None:
+        """Bring both sides up to date now, as before a kernel leaves its node."""
+        if self._mirror:
+            await self._mirror.flush()
 
     def pause(self) -> None:
         """Make no calls until the next `open`."""
