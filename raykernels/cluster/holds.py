@@ -118,8 +118,12 @@ async def win_cpus(cpus: float, after: float = 3) -> Hold:
     return hold
 
 
-async def evict(warden: ActorHandle, label: str, need: Resources, timeout: float) -> tuple[list[Hold], list[str]]:
+async def evict(
+    warden: ActorHandle | None, label: str, need: Resources, timeout: float
+) -> tuple[list[Hold], list[str]]:
     """Holds that add up to `need`, taken from batch work on this node, and sentences about who made room."""
+    if warden is None:
+        raise RayKernelsError("Batch work could not be evicted: this node's warden is gone. Try again.")
     taken: list[Hold] = []
     story: list[str] = []
 

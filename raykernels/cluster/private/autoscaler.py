@@ -49,7 +49,11 @@ def parse(config: dict[str, Any]) -> list[NodeType] | None:
         resources = {resource: float(amount) for resource, amount in (entry.get("resources") or {}).items()}
         if "CPU" not in resources:
             return None  # the provider fills in this type's size from the cloud's catalogue
-        types.append(NodeType(resources, {key: str(value) for key, value in (entry.get("labels") or {}).items()}))
+        labels = {key: str(value) for key, value in (entry.get("labels") or {}).items()}
+        for resource in resources:
+            if resource.startswith("accelerator_type:"):  # a node gives itself this label as it starts
+                labels.setdefault("ray.io/accelerator-type", resource.partition(":")[2])
+        types.append(NodeType(resources, labels))
     return types
 
 
