@@ -50,6 +50,7 @@ setup(
         "psutil>=6",
         "pyzmq>=26",
         "rich>=13",
+        "threadpoolctl>=3.2",
         "tomli>=2; python_version < '3.11'",
     ],
     extras_require=extras,

@@ -49,7 +49,9 @@ class Outputs:
         elif last.get("output_type") == "stream" and last["name"] == content.get("name"):
             last["text"].append(content.get("text", ""))
         else:
-            self._outputs.append({"output_type": "stream", "name": content.get("name"), "text": [content.get("text", "")]})
+            self._outputs.append(
+                {"output_type": "stream", "name": content.get("name"), "text": [content.get("text", "")]}
+            )
         if display_id:
             self._displays.setdefault(display_id, []).append(output)
         return output

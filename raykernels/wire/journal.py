@@ -7,7 +7,7 @@ cursor, and the distance between two says how much was dropped.
 from __future__ import annotations
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -88,6 +88,9 @@ class Journal:
             if found := entries[bisect.bisect_left(entries, position, key=lambda entry: entry.start) :]:
                 return found
         return []
+
+    def blocks(self) -> Iterator[list[Entry]]:
+        return map(self._entries, self._blocks)
 
     def trim(self, position: int) -> None:
         """Every reader has what lies before `position`."""

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import hmac
+import itertools
+import json
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
@@ -42,7 +44,7 @@ def loads(part: Part) -> dict[str, Any]:
     try:
         value = msgspec.json.decode(part)
     except (msgspec.DecodeError, UnicodeDecodeError):
-        import json  # kernels also write NaN and lone surrogates, which strict JSON lacks
+        # Kernels also write NaN and lone surrogates, which strict JSON lacks
 
         try:
             value = json.loads(bytes(part).decode(errors="replace"))
@@ -55,8 +57,6 @@ def dumps(value: object) -> bytes:
     try:
         return msgspec.json.encode(value)
     except UnicodeEncodeError:
-        import json
-
         return json.dumps(value).encode()
 
 
@@ -87,8 +87,8 @@ def as_dict(message: Message) -> dict[str, Any]:
 class Author:
     """Writes messages of our own: requests, and answers in a kernel's stead. `now` gives the ISO date."""
 
-    def __init__(self, now: Any) -> None:
-        self._now, self._session, self._count = now, uuid.uuid4().hex, iter(range(2**62))
+    def __init__(self, now: Callable[[], str]) -> None:
+        self._now, self.session, self._count = now, uuid.uuid4().hex, itertools.count()
 
     def write(
         self,
@@ -97,12 +97,13 @@ class Author:
         parent: Part = b"{}",
         identities: Part = NO_IDENTITIES,
         metadata: dict[str, Any] | None = None,
+        msg_id: str | None = None,
     ) -> Message:
         header = {
-            "msg_id": f"{self._session}_{next(self._count)}",
+            "msg_id": msg_id or f"{self.session}_{next(self._count)}",
             "msg_type": msg_type,
             "username": "raykernels",
-            "session": self._session,
+            "session": self.session,
             "date": self._now(),
             "version": "5.3",
         }
@@ -114,6 +115,12 @@ class Author:
 
     def status(self, state: str, parent: Part) -> Message:
         return self.write("status", {"execution_state": state}, parent)
+
+    def failure(self, request: Message, ename: str, evalue: str) -> tuple[list[Message], Message]:
+        """The output and the reply of a cell that cannot run, or finish."""
+        error = {"ename": ename, "evalue": evalue, "traceback": [f"\x1b[31m{ename}\x1b[0m: {evalue}"]}
+        outputs = [self.write("error", error, request[HEADER]), self.status("idle", request[HEADER])]
+        return outputs, self.reply(request, {"status": "error", "execution_count": None, **error})
 
     def notice(self, text: str, parent: Part) -> Message:
         return self.write("stream", {"name": "stderr", "text": f"[raykernels] {text}\n"}, parent, metadata=_NOTICE)

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from ..model import KernelInfo, Report, Request, Resources
+from ..model import KernelInfo, Report, Request, Resources, State
 from .calls import Op
 
 # Asked of the relay, which answers or passes them to the controller.
@@ -19,13 +19,13 @@ class Owner(Struct, frozen=True):
 
 class Connected(Struct, frozen=True):
     info: KernelInfo
+    actor: str | None = None
     circuit: int | None = None
     """Open to the kernel's actor, if it has one."""
-    grace: float = 30
 
 
 class Connect(Op[Connected], frozen=True):
-    """Waits a few seconds for the kernel to have an actor, or for its `reason` to differ from `seen`.
+    """Waits a few seconds for the kernel to have an actor, or for its state or reason to differ from `seen`.
 
     With a `request` it first creates the kernel, or revives a dead one. Repeating it is harmless.
     """
@@ -36,8 +36,13 @@ class Connect(Op[Connected], frozen=True):
     life: int = 0
     """Counts this client's revivals of the kernel, so that a repeated request is not taken for another."""
     owner: Owner | None = None
-    wake: bool = False
-    seen: str | None = None
+    seen: tuple[State, str | None] = (State.pending, None)
+
+
+class Wake(Op[None], frozen=True):
+    """Returns when a hibernated kernel has an actor again."""
+
+    id: str
 
 
 class Find(Op[KernelInfo], frozen=True):
@@ -131,6 +136,8 @@ class Launch(Op[KernelInfo], frozen=True):
 
     env: dict[str, str] = {}
     cwd: str | None = None
+    moved: bool = False
+    """The kernel has come from another node, where `cwd` may have existed alone."""
 
 
 class Restart(Op[KernelInfo], frozen=True):
@@ -139,6 +146,10 @@ class Restart(Op[KernelInfo], frozen=True):
 
 class Describe(Op[KernelInfo], frozen=True):
     pass
+
+
+class MarkedHistory(Op[list[Cell]], frozen=True):
+    """Recent cells. A status message on iopub, with the client's name as its `mark`, shows where they end."""
 
 
 class Leave(Op[None], frozen=True):
@@ -160,8 +171,11 @@ class Detach(Op[None], frozen=True):
     pass
 
 
-class Resize(Op[None], frozen=True):
-    """Takes effect when the cell ends; the outcome is shown under the next one."""
+class Resize(Op[list[str]], frozen=True):
+    """Takes effect when the cell ends; the outcome is shown under the next one.
+
+    Returns the ids of the cells queued behind this one. The kernel skips them, and is sent them again later.
+    """
 
     resources: Resources
     label_selector: dict[str, str] | None = None
@@ -182,6 +196,8 @@ class Ended(Struct, tag="ended"):
     reason: str
     restarted: bool = False
     expected: bool = False
+    shell: int = 0
+    """How far this client's shell messages had come. Later ones go to the next process."""
 
 
 Event = Notice | Ended

@@ -1,0 +1,1 @@
+"""`python -m raykernels.bench`: measures a cluster beside a local kernel."""

@@ -1,0 +1,55 @@
+"""The `raykernels` command. Each command's module is imported only when it runs, so `launch` starts quickly."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+import click
+
+from .. import __version__
+from ..errors import RayKernelsError
+
+_MODULES = {
+    "service": ["up", "down"],
+    "notebooks": ["install", "launch", "run", "lab"],
+    "kernels": ["start", "ls", "stop", "attach", "logs", "explain"],
+    "transfer": ["cp", "forward"],
+    "doctor": ["doctor"],
+}
+_HOMES = {command: module for module, commands in _MODULES.items() for command in commands}
+PLUGINS = "raykernels.commands"
+"""The entry-point group through which a plugin adds a command."""
+
+
+def _plugins() -> dict[str, Any]:
+    from importlib.metadata import entry_points
+
+    return {entry.name: entry for entry in entry_points(group=PLUGINS)}
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return [*_HOMES, *_plugins()]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> Any:
+        if cmd_name in _HOMES:
+            return getattr(importlib.import_module(f".{_HOMES[cmd_name]}", __name__), cmd_name)
+        return plugin.load() if (plugin := _plugins().get(cmd_name)) else None
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except RayKernelsError as error:
+            click.echo(f"{type(error).__name__}: {' '.join(str(error).split())}", err=True)
+            ctx.exit(1)
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__)
+def cli() -> None:
+    """Jupyter kernels on a Ray cluster."""
+
+
+def main() -> None:
+    cli(prog_name="raykernels")

@@ -1,0 +1,196 @@
+"""The commands that act on kernels."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import queue
+import signal
+import subprocess
+import sys
+import time
+from importlib.util import find_spec
+from typing import Any
+
+import click
+
+from .. import display
+from ..client import api, clusters, loop, relay
+from ..client.kernel import Kernel, result_of
+from ..jupyter.options import start_options, to_arguments
+from ..model import State
+from ..units import format_resources
+from ..wire import ops
+from ..wire.history import Outputs
+from .common import cluster_option, json_option, namespace_option, print_json
+
+
+@click.command()
+@click.argument("called", metavar="[NAME]", required=False)
+@start_options
+@json_option
+def start(called: str | None, as_json: bool, **values: Any) -> None:
+    """Start a detached kernel."""
+    with api.start(**to_arguments({**values, "name": values["name"] or called, "detached": True})) as kernel:
+        info = kernel.info()
+    if as_json:
+        return print_json(info)
+    click.echo(f"Started {info.name} on {info.host}, with {format_resources(info.resources)}.")
+    click.echo(f"Use it with `raykernels attach {info.name}`, and end it with `raykernels stop {info.name}`.")
+
+
+@click.command()
+@click.option("--all", "-A", "everyone", is_flag=True, help="Of every namespace.")
+@click.option("--dead", is_flag=True, help="Also those that have ended lately, with the reason.")
+@click.option("--watch", "-w", is_flag=True, help="Keep the listing up to date.")
+@namespace_option
+@cluster_option
+@json_option
+def ls(everyone: bool, dead: bool, watch: bool, namespace: str | None, cluster: str | None, as_json: bool) -> None:
+    """List kernels: owner, state, node, grant against use, idle time and age."""
+    with contextlib.suppress(KeyboardInterrupt):
+        while True:
+            infos = api.listing(clusters.find(cluster), "*" if everyone else namespace, dead=dead)
+            if watch and not as_json:
+                click.clear()
+            print_json(infos) if as_json else click.echo(display.listing_text(infos))
+            if not watch:
+                return
+            time.sleep(2)
+
+
+@click.command()
+@click.argument("names", nargs=-1, required=True)
+@namespace_option
+@cluster_option
+@json_option
+def stop(names: tuple[str, ...], namespace: str | None, cluster: str | None, as_json: bool) -> None:
+    """End kernels."""
+    endpoint = clusters.find(cluster)
+    found = [api.look_up(endpoint, name, namespace) for name in names]
+    stopped = [relay.ask(endpoint, ops.StopKernel(info.id, "it was stopped with `raykernels stop`")) for info in found]
+    print_json(stopped) if as_json else click.echo("\n".join(f"Stopped {info.name}." for info in stopped))
+
+
+@click.command()
+@click.argument("name")
+@click.option("--connection-file", "file_only", is_flag=True, help="Print a connection file's path, and serve it.")
+@namespace_option
+@cluster_option
+@json_option
+def attach(name: str, file_only: bool, namespace: str | None, cluster: str | None, as_json: bool) -> None:
+    """Open a console on a kernel, or serve a connection file for any Jupyter client. Leaving does not end it."""
+    with api.get(name, namespace, cluster=cluster) as kernel:
+        if file_only or as_json:
+            print_json({"connection_file": kernel.connection_file}) if as_json else click.echo(kernel.connection_file)
+            signal.signal(signal.SIGTERM, signal.default_int_handler)
+            with contextlib.suppress(KeyboardInterrupt):
+                while not kernel._bridge.closed:
+                    kernel._bridge.check()
+                    time.sleep(0.2)
+        elif sys.stdin.isatty() and find_spec("jupyter_console"):
+            # That console cannot interrupt a kernel that it did not start, so we do.
+            signal.signal(signal.SIGINT, lambda *_: kernel.interrupt())
+            subprocess.run([sys.executable, "-m", "jupyter_console", "--existing", kernel.connection_file])
+        else:
+            _console(kernel)
+
+
+def _console(kernel: Kernel) -> None:
+    import codeop
+
+    def incomplete(code: str) -> bool:
+        try:
+            return codeop.compile_command(code) is None
+        except (SyntaxError, ValueError, OverflowError):
+            return False  # a magic, another language, or the kernel's to complain about
+
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401
+    talk = sys.stdin.isatty()
+    if talk:
+        click.echo(f"Attached to {kernel.name}. Ctrl-D leaves it running.")
+    lines: list[str] = []
+    while True:
+        try:
+            lines.append(input(("... " if lines else ">>> ") if talk else ""))
+            if not incomplete(code := "\n".join(lines)):
+                lines = []
+                if code.strip() in ("exit", "quit", "exit()", "quit()"):
+                    return
+                kernel.execute(code, on_output=_show)
+        except EOFError:
+            if lines:
+                kernel.execute("\n".join(lines), on_output=_show)
+            return
+        except KeyboardInterrupt:
+            lines = []
+            click.echo("\nKeyboardInterrupt")
+
+
+def _show(output: dict[str, Any]) -> None:
+    if output["output_type"] == "stream":
+        click.echo(output["text"], nl=False, err=output["name"] == "stderr")
+    elif output["output_type"] == "error":
+        click.echo("\n".join(output["traceback"]), err=True)
+    else:
+        click.echo(output["data"].get("text/plain", f"<{', '.join(output['data'])}>"))
+
+
+def _show_code(count: int | None, code: str) -> None:
+    click.secho(f"In [{count or ' '}]: " + code.strip().replace("\n", "\n    ...: "), dim=True)
+
+
+@click.command()
+@click.argument("name")
+@click.option("--follow", "-f", is_flag=True, help="Keep printing what comes.")
+@namespace_option
+@cluster_option
+@json_option
+def logs(name: str, follow: bool, namespace: str | None, cluster: str | None, as_json: bool) -> None:
+    """Show a kernel's recent cells and what they printed, also after it has died."""
+    endpoint = clusters.find(cluster)
+    info = api.look_up(endpoint, name, namespace, dead=True)
+
+    def show(cells: list[ops.Cell]) -> None:
+        if as_json:
+            return print_json(cells)
+        for result in map(result_of, cells):
+            _show_code(result.execution_count, result.code)
+            for output in result.outputs:
+                _show(output)
+
+    if not follow or info.state == State.dead:
+        show(relay.ask(endpoint, ops.KernelHistory(info.id)))
+        if info.state == State.dead and not as_json:
+            click.echo(f"The kernel has ended: {info.reason}.", err=True)
+        return
+    with api.get(info.id, info.namespace, cluster=cluster) as kernel, contextlib.suppress(KeyboardInterrupt):
+        live: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+        show(loop.run(kernel._bridge.follow(live.put)))
+        while not (kernel._bridge.error and live.empty()):
+            with contextlib.suppress(queue.Empty):
+                message = live.get(timeout=0.2)
+                content = message["content"]
+                if message["msg_type"] == "execute_input" and not as_json:
+                    _show_code(content.get("execution_count"), content.get("code", ""))
+                elif output := Outputs().add(message["msg_type"], content):
+                    print_json(output) if as_json else _show(output)
+        click.echo(str(kernel._bridge.error), err=True)
+
+
+@click.command()
+@click.argument("name")
+@namespace_option
+@cluster_option
+@json_option
+def explain(name: str, namespace: str | None, cluster: str | None, as_json: bool) -> None:
+    """Tell a kernel's story: where it ran, how long it waited and for what, and who made room."""
+    endpoint = clusters.find(cluster)
+    info = api.look_up(endpoint, name, namespace, dead=True)
+    story = relay.ask(endpoint, ops.Explain(info.id))
+    if as_json:
+        return print_json({"kernel": info, "story": [{"time": at, "text": text} for at, text in story]})
+    click.echo(f"{info.namespace}/{info.name} is {info.state}{f': {info.reason}' if info.reason else ''}")
+    for at, text in story:
+        click.echo(f"  {datetime.datetime.fromtimestamp(at):%Y-%m-%d %H:%M:%S}  {text}")

@@ -1,0 +1,110 @@
+"""The commands that bring Ray kernels to Jupyter."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ..errors import InvalidRequest, RayKernelsError
+from ..jupyter import options
+from .common import json_option, print_json
+
+
+def _need(module: str) -> None:
+    if not find_spec(module):
+        raise InvalidRequest(f"This needs {module}, which is not installed. Run `pip install {module}`.")
+
+
+@click.command()
+@click.argument("called", metavar="NAME")
+@options.start_options
+@click.option("--display-name", help="What Jupyter's menus call it.")
+@click.option("--user", is_flag=True, help="Install it for this user.  [default]")
+@click.option("--sys-prefix", is_flag=True, help="Install it in this Python environment.")
+@click.option("--prefix", metavar="FOLDER", help="Install it under FOLDER/share/jupyter.")
+@click.option("--no-provisioner", is_flag=True, help="For a Jupyter server whose own environment lacks raykernels.")
+@json_option
+def install(
+    called: str,
+    display_name: str | None,
+    user: bool,
+    sys_prefix: bool,
+    prefix: str | None,
+    no_provisioner: bool,
+    as_json: bool,
+    **values: Any,
+) -> None:
+    """Write a kernelspec called NAME."""
+    from ..jupyter import kernelspec
+
+    if user + sys_prefix + bool(prefix) > 1:
+        raise InvalidRequest("Give only one of --user, --sys-prefix and --prefix.")
+    spec = kernelspec.build(called, values, display_name=display_name, provisioner=not no_provisioner)
+    folder = kernelspec.install(called, spec, prefix=sys.prefix if sys_prefix else prefix)
+    if as_json:
+        return print_json({"name": folder.name, "path": str(folder), "display_name": spec["display_name"]})
+    click.echo(f"Installed the kernel {spec['display_name']!r} in {folder}.")
+
+
+@click.command(context_settings={"ignore_unknown_options": True})
+@options.launch_options
+@click.argument("others", nargs=-1, type=click.UNPROCESSED)
+def launch(connection_file: str, others: tuple[str, ...], **values: Any) -> None:
+    """Stand in for a kernel on this machine. This is what a kernelspec runs."""
+    from ..jupyter import launcher
+
+    # Clients add what they would give ipykernel: --debug, or --SomeClass.setting=value.
+    if unknown := [text for text in others if text[:2] == "--" and text != "--debug" and not text[2:3].isupper()]:
+        raise InvalidRequest(f"launch has no option {unknown[0].partition('=')[0]}. See `raykernels launch --help`.")
+    launcher.launch(connection_file, values)
+
+
+@click.command()
+@click.argument("notebook", type=Path)
+@click.option("--output", "-o", type=Path, metavar="FILE", help="Save the notebook here, with its outputs.")
+@click.option("--allow-errors", is_flag=True, help="Go on after a cell fails.")
+@options.start_options
+@json_option
+def run(notebook: Path, output: Path | None, allow_errors: bool, as_json: bool, **values: Any) -> None:
+    """Run a notebook on a Ray kernel, in the notebook's folder."""
+    _need("nbclient")
+    from ..jupyter import runner
+
+    arguments = options.to_arguments(values)
+    ran = runner.run(notebook, arguments, output, allow_errors, None if as_json else click.echo)
+    if as_json:
+        print_json(ran)
+    if ran.error:
+        raise RayKernelsError(ran.error)
+
+
+@click.command(context_settings={"ignore_unknown_options": True})
+@options.start_options
+@click.argument("lab_arguments", nargs=-1, type=click.UNPROCESSED)
+def lab(lab_arguments: tuple[str, ...], **values: Any) -> None:
+    """Open JupyterLab with a Ray kernel as its default. Other arguments go to `jupyter lab`."""
+    _need("jupyterlab")
+    from .. import paths
+    from ..client import clusters, relay
+    from ..jupyter import kernelspec
+    from ..wire.ops import ListProfiles
+
+    spec = kernelspec.build("Python 3", values)
+    endpoint = clusters.find(values["cluster"])
+    click.echo(f"Getting {endpoint.title} ready.")
+    profiles = relay.ask(endpoint, ListProfiles())
+    prefix = paths.private_dir(paths.home() / "lab")
+    shutil.rmtree(prefix / "share", ignore_errors=True)
+    kernelspec.install("ray", spec, prefix=str(prefix))
+    for number, (name, description) in enumerate(profiles.items()):
+        offered = kernelspec.build(description or name, {**values, "profile": name})
+        kernelspec.install(f"ray-{name if name.isascii() and name.isalnum() else number}", offered, prefix=str(prefix))
+    search = [str(prefix / "share/jupyter"), *filter(None, [os.environ.get("JUPYTER_PATH")])]
+    command = [sys.executable, "-m", "jupyterlab", "--MappingKernelManager.default_kernel_name=ray", *lab_arguments]
+    os.execve(sys.executable, command, {**os.environ, "JUPYTER_PATH": os.pathsep.join(search)})

@@ -1,0 +1,67 @@
+"""What it takes to reach a cluster's relay, and the files in which that is saved."""
+
+from __future__ import annotations
+
+import hashlib
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from .. import paths
+from ..cluster.ops import Door
+from ..errors import InvalidRequest
+from ..model import check_name
+from ..net.connection import Keys
+
+DEFAULT = "default"
+
+
+class Access(Struct, frozen=True, kw_only=True):
+    version: int = 1
+    relays: tuple[str, ...]
+    """Addresses of one relay; whichever answers is used."""
+    keys: Keys
+    cluster: str = ""
+    """Ray's address as the relay states it: another cluster may since have taken the port."""
+    ray: str | None = None
+    """Ray's address as we reach it, to ask again where the relay is."""
+    namespace: str | None = None
+    """The one that the keys are bound to."""
+
+    @classmethod
+    def of(cls, door: Door, ray: str) -> Access:
+        host = ray.removeprefix("ray://").rpartition(":")[0]
+        relays = [door.advertised]
+        if door.advertised == door.address and host:  # the head's own address may not be routed from here
+            relays.append(f"{host}:{door.address.rpartition(':')[2]}")
+        return cls(relays=tuple(dict.fromkeys(relays)), keys=door.keys, cluster=door.cluster, ray=ray)
+
+
+def named(name: str) -> Path:
+    return paths.home() / "clusters" / f"{check_name(name, 'The cluster')}.json"
+
+
+def remembered(address: str) -> Path:
+    """Saves asking Ray again, which takes seconds."""
+    return paths.home() / "addresses" / f"{hashlib.sha256(address.encode()).hexdigest()[:16]}.json"
+
+
+def saved_names() -> list[str]:
+    return sorted(file.stem for file in paths.home().glob("clusters/*.json"))
+
+
+def load(file: Path) -> Access | None:
+    try:
+        access = msgspec.json.decode(file.read_bytes(), type=Access)
+    except FileNotFoundError:
+        return None
+    except (OSError, msgspec.DecodeError) as error:
+        raise InvalidRequest(f"{file} cannot be read: {error}. Delete it, and run `raykernels up` again.") from None
+    if access.version > 1:
+        raise InvalidRequest(f"{file} was written by a newer raykernels. Upgrade this one.")
+    return access
+
+
+def save(file: Path, access: Access) -> None:
+    paths.write_private(file, msgspec.json.format(msgspec.json.encode(access)))

@@ -1,0 +1,205 @@
+"""What our actors ask of each other. No client may."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+from ..config import Config
+from ..model import KernelInfo, Report, Request, Resources
+from ..net.connection import Keys
+from ..wire.calls import Op
+
+
+class Asker(Struct, frozen=True):
+    service: bool = False
+    """One of our actors."""
+    namespace: str | None = None
+    """The only one that it may touch; None for the administrator."""
+
+
+SERVICE = Asker(service=True)
+
+
+class Settings(Struct, frozen=True):
+    """What the service was put up with. Ray keeps it, so a new controller or relay finds it."""
+
+    config: Config
+    release: str
+    build: str
+    embedded: bool = False
+    state_dir: str | None = None
+
+
+class Door(Struct, frozen=True):
+    """Where the relay listens, and the keys to it."""
+
+    address: str
+    advertised: str
+    keys: Keys
+    cluster: str
+    """Ray's address, as the cluster knows it."""
+
+
+# Of the relay.
+
+
+class WhereIsRelay(Op[Door], frozen=True):
+    actor: bool
+    """Whether the keys are for a kernel actor, rather than for the administrator."""
+
+
+class DropActor(Op[None], frozen=True):
+    name: str
+
+
+# Of the controller.
+
+
+class Configure(Op[None], frozen=True):
+    config: Config
+
+
+class Warm(Op[None], frozen=True):
+    """Returns when the spares are ready."""
+
+
+class ShutDown(Op[None], frozen=True):
+    force: bool
+
+
+class Unused(Op[float], frozen=True):
+    """For how long there has been no kernel to serve."""
+
+
+class Status(Struct, frozen=True):
+    info: KernelInfo
+    holding: Resources
+
+
+class Changed(Op[None], frozen=True):
+    actor: str
+    status: Status
+    story: list[str] = []
+
+
+class Room(Struct, frozen=True):
+    granted: bool
+    from_batch: bool = False
+    reason: str = ""
+
+
+class Resume(Op[Room], frozen=True):
+    """A parked kernel wants its resources back. `refused`: Ray did not grant what seemed free."""
+
+    id: str
+    refused: bool
+
+
+class CheckResize(Op[None], frozen=True):
+    """Raises what a resize would raise at once."""
+
+    id: str
+    resources: Resources
+    label_selector: dict[str, str] | None
+
+
+class TemplateFor(Op[str], frozen=True):
+    id: str
+    node_id: str
+
+
+class HibernateIdle(Op[Report], frozen=True):
+    id: str
+
+
+class Pressure(Op[None], frozen=True):
+    node_id: str
+    used: int
+    total: int
+
+
+# Of a template actor.
+
+
+class Prepare(Op[str], frozen=True):
+    """Returns the fork server's socket, once it serves."""
+
+    blanks: int
+
+
+# Of a kernel actor.
+
+
+class Seat(Struct, frozen=True):
+    """Everything about a kernel that its actor is told."""
+
+    info: KernelInfo
+    request: Request
+    config: Config
+    owner: str | None
+
+
+class Inspect(Op[Status | None], frozen=True):
+    """None from a spare."""
+
+
+class Claim(Op[Status | None], frozen=True):
+    """None if the resources were not to be had; the actor is then still a spare."""
+
+    seat: Seat
+    template: str
+    from_batch: bool
+    group: str | None
+    restoring: bool
+
+
+class Update(Op[None], frozen=True):
+    seat: Seat
+
+
+class ResizeHere(Op[bool], frozen=True):
+    request: Request
+    from_batch: bool
+
+
+class CanResizeHere(Op[bool], frozen=True):
+    request: Request
+
+
+class Park(Op[Status], frozen=True):
+    pass
+
+
+class Freeze(Op[Report], frozen=True):
+    """Hold new cells, and store the variables. `if_idle` gives up rather than make a user wait."""
+
+    force: bool
+    if_idle: bool = False
+
+
+class Thaw(Op[None], frozen=True):
+    pass
+
+
+class HandOver(Op[list[str]], frozen=True):
+    """Store the link's state. Returns the clients that have unread output or waiting cells."""
+
+    if_idle: bool = False
+
+
+class Restore(Op[dict[str, str]], frozen=True):
+    """Start the process from the stored variables. Returns those that did not come back."""
+
+
+class TakeOver(Op[Status], frozen=True):
+    notice: str | None = None
+
+
+class Retire(Op[None], frozen=True):
+    """Free everything without a word to the clients: the kernel lives on elsewhere."""
+
+
+class End(Op[None], frozen=True):
+    reason: str
+    expected: bool = True
+    after_cells: bool = False

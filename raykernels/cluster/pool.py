@@ -1,0 +1,211 @@
+"""The actors that are started ahead on each node: spares, templates and the warden."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RuntimeEnvSetupError
+
+from ..config import Config
+from ..errors import InvalidRequest, RayKernelsError
+from ..net.rpc import spawn
+from . import actors, environments
+from .actors import Handle
+from .environments import Environment
+from .kernel_actor import KernelActor
+from .ops import Inspect, Prepare
+from .store import Store
+from .template_actor import TemplateActor
+from .warden import Warden
+
+REFILL_DELAY = 0.3
+"""A new spare takes a second of CPU, so it waits for the first cell of the kernel that it replaces."""
+AT_ONCE = 2
+"""Spares that may be starting on one node."""
+
+
+@dataclass
+class _Node:
+    spares: list[Handle] = field(default_factory=list)
+    starting: set[asyncio.Task[None]] = field(default_factory=set)
+    waiting: int = 0
+    taken_at: float = 0
+    templates: dict[str, asyncio.Task[tuple[Handle, str]]] = field(default_factory=dict)
+    used_at: dict[str, float] = field(default_factory=dict)
+    warden: Any = None
+    warmed: bool = False
+
+
+class Pool:
+    def __init__(self, config: Callable[[], Config], build: str, store: Store) -> None:
+        self._config, self._build, self._store = config, build, store
+        self._nodes: defaultdict[str, _Node] = defaultdict(_Node)
+        self._warm: Collection[str] = ()
+
+    def spare_counts(self) -> dict[str, int]:
+        return {node_id: len(node.spares) for node_id, node in self._nodes.items()}
+
+    def key(self, environment: Environment) -> str:
+        return environment.key(self._build, self._config())
+
+    async def spare(self, node_id: str) -> Handle:
+        """Raises RayError if the node cannot start one."""
+        node = self._nodes[node_id]
+        node.waiting += 1
+        try:
+            while not node.spares:
+                if len(node.starting) < node.waiting:
+                    self._start_spare(node_id)
+                done, _ = await asyncio.wait(node.starting, return_when=asyncio.FIRST_COMPLETED)
+                for task in done:
+                    task.result()
+        finally:
+            node.waiting -= 1
+        node.taken_at = time.monotonic()
+        asyncio.get_running_loop().call_later(REFILL_DELAY + 0.01, self._refill, node_id)
+        return node.spares.pop(0)
+
+    def give_back(self, node_id: str, spare: Handle) -> None:
+        self._nodes[node_id].spares.insert(0, spare)
+
+    def _start_spare(self, node_id: str) -> None:
+        async def start() -> None:
+            name = f"kernel-{uuid.uuid4().hex[:12]}"
+            try:
+                spare = Handle(name, await asyncio.to_thread(actors.create, KernelActor, name, node_id, name))
+                await spare.call(Inspect())
+            finally:
+                node.starting.discard(task)
+            node.spares.append(spare)
+            spawn(watch(spare))
+            self._refill(node_id)
+
+        async def watch(spare: Handle) -> None:
+            await spare.death()
+            if spare in node.spares:
+                node.spares.remove(spare)
+
+        node = self._nodes[node_id]
+        node.starting.add(task := asyncio.ensure_future(start()))
+        task.add_done_callback(lambda task: task.cancelled() or task.exception())
+
+    def _refill(self, node_id: str) -> None:
+        node = self._nodes[node_id]
+        if node_id in self._warm and not node.waiting and time.monotonic() >= node.taken_at + REFILL_DELAY:
+            while len(node.spares) + len(node.starting) < self._config().pool.spares and len(node.starting) < AT_ONCE:
+                self._start_spare(node_id)
+
+    async def template(self, node_id: str, environment: Environment, *, check: bool = False) -> str:
+        """The socket of a fork server. With `check`, the one that we know of is not taken on trust."""
+        node, key = self._nodes[node_id], self.key(environment)
+        node.used_at[key] = time.monotonic()
+        task = node.templates.get(key)
+        if task is None or (task.done() and (check or task.exception())):
+            task = node.templates[key] = asyncio.ensure_future(self._start_template(node_id, key, environment))
+        return (await asyncio.shield(task))[1]
+
+    async def _start_template(self, node_id: str, key: str, environment: Environment) -> tuple[Handle, str]:
+        def create() -> Handle:
+            environments.offer_packages(environment.runtime_env, self._store)
+            options = {"runtime_env": environments.compose(environment.runtime_env)} if environment.runtime_env else {}
+            try:
+                return Handle(
+                    name, actors.create(TemplateActor, name, node_id, *environment.arguments(config), **options)
+                )
+            except (ValueError, TypeError) as error:
+                raise InvalidRequest(f"The runtime_env is not valid: {error}") from None
+
+        name, config = f"template-{node_id}-{key}", self._config()
+        for last_try in (False, True):
+            template = await asyncio.to_thread(create)
+            try:
+                return template, await template.call(Prepare(config.pool.spares))
+            except (RayError, RayKernelsError) as error:
+                template.kill()
+                if isinstance(error, RuntimeEnvSetupError):
+                    raise InvalidRequest(f"The runtime_env could not be set up: {_gist(str(error))}") from None
+                if last_try and environment.runtime_env and isinstance(error, RayError):
+                    raise InvalidRequest(f"No worker could start in this runtime_env: {_gist(str(error))}") from None
+                if last_try or isinstance(error, RayKernelsError):
+                    raise
+                await asyncio.sleep(0.2)  # we may have found a dying one by its name
+        raise AssertionError
+
+    async def warden(self, node_id: str, *, anew: bool = False) -> Any:
+        node = self._nodes[node_id]
+        if node.warden is None or anew:
+            settings = self._config().preemption
+            node.warden = await asyncio.to_thread(actors.create, Warden, f"warden-{node_id}", node_id, settings)
+        return node.warden
+
+    async def reconfigure(self) -> None:
+        for node in self._nodes.values():
+            node.warmed = False
+            if node.warden:
+                with contextlib.suppress(RayError):
+                    await node.warden.configure.remote(self._config().preemption)
+            for task in list(node.templates.values()):
+                if task.done() and not task.exception():
+                    with contextlib.suppress(RayError, RayKernelsError):
+                        await task.result()[0].call(Prepare(self._config().pool.spares))
+
+    def adopt(self, name: str, actor: Any) -> None:
+        """A template or warden that an earlier controller started."""
+        kind, node_id, *key = name.split("-")
+        if kind == "warden":
+            self._nodes[node_id].warden = actor
+        else:
+            self._nodes[node_id].used_at[key[0]] = time.monotonic()
+
+    def tend(self, warm: Collection[str], in_use: dict[str, set[str]]) -> None:
+        """Fill the `warm` nodes, and clear the others. `in_use` has the template keys of each node's kernels."""
+        self._warm, config, now = warm, self._config(), time.monotonic()
+        plain = self.key(Environment())
+        for node_id in {*warm, *self._nodes}:
+            node, needed = self._nodes[node_id], in_use.get(node_id)
+            cold = node_id not in warm and needed is None and not node.waiting
+            if node_id in warm:
+                self._refill(node_id)
+                if not node.warmed:
+                    node.warmed = True
+                    spawn(self._warm_up(node_id))
+            while len(node.spares) > (config.pool.spares if node_id in warm else 0) and not node.waiting:
+                node.spares.pop().kill()
+            for key, used_at in list(node.used_at.items()):
+                task = node.templates.get(key)
+                if key in (needed or ()) or (task and not task.done()):
+                    node.used_at[key] = now
+                elif cold or (key != plain and now > used_at + config.pool.linger):
+                    node.templates.pop(key, None)
+                    del node.used_at[key]
+                    actors.kill(f"template-{node_id}-{key}")
+            if cold and not node.starting and not node.used_at:
+                if node.warden:
+                    ray.kill(node.warden)
+                del self._nodes[node_id]
+
+    async def _warm_up(self, node_id: str) -> None:
+        with contextlib.suppress(RayError):
+            await self.template(node_id, Environment())
+            if self._config().preemption.enabled:
+                await (await self.warden(node_id)).offer.remote()
+
+    async def filled(self) -> None:
+        await asyncio.gather(*map(self._warm_up, self._warm))
+        while starting := [task for node in self._nodes.values() for task in node.starting]:
+            await asyncio.wait(starting)
+
+
+def _gist(text: str) -> str:
+    """The lines of Ray's long report that name the cause."""
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    causes = [line for line in lines if line.lower().startswith(("error", "\N{MULTIPLICATION SIGN}", "╰"))]
+    return " ".join(causes[-2:] or lines[-1:])[:600]

@@ -1,0 +1,72 @@
+"""The private APIs that the service itself needs."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import ray
+from ray.experimental import internal_kv
+
+from ...model import Resources
+
+
+def free_resources() -> dict[str, Resources]:
+    return dict(ray._private.state.available_resources_per_node())
+
+
+def draining_nodes() -> set[str]:
+    return set(ray._private.state.state.get_draining_nodes())
+
+
+def read(key: str) -> bytes | None:
+    """From the cluster's own store, which lasts as long as the cluster does."""
+    value: bytes | None = internal_kv._internal_kv_get(key, namespace="raykernels")
+    return value
+
+
+def write(key: str, value: bytes | None) -> None:
+    if value is None:
+        internal_kv._internal_kv_del(key, namespace="raykernels")
+    else:
+        internal_kv._internal_kv_put(key, value, overwrite=True, namespace="raykernels")
+
+
+def offer_package(uri: str, data: bytes) -> None:
+    """Make `uri` usable in a runtime_env. Ray keeps it while an actor refers to it, and for ten minutes now."""
+    from ray._private.runtime_env import packaging
+
+    packaging.pin_runtime_env_uri(uri)
+    if not packaging.package_exists(uri):
+        packaging.upload_package_to_gcs(uri, data)
+
+
+def client_address() -> str | None:
+    """The `ray://` address that this process is connected to, if it is."""
+    from ray.util.client import ray as client
+
+    return f"ray://{client.get_context().client_worker._conn_str}" if client.is_connected() else None
+
+
+def start_quiet_head(**options: Any) -> None:
+    """`ray.init` without the dashboard's process, which asks cloud metadata addresses where it is running."""
+    ray._private.node.Node.start_api_server = lambda *args, **kwargs: None  # type: ignore[method-assign]
+    ray.init(address="local", include_dashboard=False, **options)
+
+
+def enter(context: Any) -> Any:
+    """A Ray Client context remembers what it replaced, so each thread needs a copy of its own."""
+    return copy.copy(context)
+
+
+def started_cluster() -> bool:
+    node = ray._private.worker._global_node
+    return client_address() is None and node is not None and bool(node.all_processes)
+
+
+def connection_identity() -> object:
+    from ray.util.client import ray as client
+
+    if client.is_connected():
+        return client.get_context().client_worker._client_id
+    return ray.get_runtime_context().get_session_name()

@@ -1,0 +1,222 @@
+"""The relay actor: the service's only listening port."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import ipaddress
+import time
+
+import msgspec
+import ray
+import zmq
+from ray.util.metrics import Counter
+from zmq.utils import z85
+
+from .. import paths
+from ..errors import AccessDenied, InvalidRequest
+from ..net.blobs import PIECE
+from ..net.connection import MAX_QUEUED, Keys
+from ..net.rpc import Dispatcher, handler, spawn, within
+from ..net.sockets import Stream, new_socket
+from ..wire import frames
+from ..wire.calls import Call, Failure, Return
+from ..wire.frames import Refused
+from ..wire.journal import Part
+from ..wire.ops import BlobSize, GetBlob, PutBlob
+from . import actors, service
+from .ops import SERVICE, Asker, Door, DropActor, WhereIsRelay
+from .store import Store
+from .switch import Peer, Switch
+
+DEFAULT_PORT = 10070
+MAX_PACKAGE = 500 * 2**20
+_ASKERS = {"administrator": Asker(), "actors": SERVICE}
+
+
+class _Port(msgspec.Struct):
+    port: int
+    session: str
+    version: int = 1
+
+
+class _Mailbox:
+    """Frames for a client that reaches us through actor calls."""
+
+    def __init__(self) -> None:
+        self.frames: list[bytes] = []
+        self.filled = asyncio.Event()
+
+    def put(self, frame: Part) -> bool:
+        if len(self.frames) >= MAX_QUEUED:
+            return False
+        self.frames.append(bytes(frame))
+        self.filled.set()
+        return True
+
+
+class Relay(actors.Served):
+    def __init__(self, build: str) -> None:
+        self._build = build
+        self._controller = actors.Lasting(actors.CONTROLLER)
+        self._mailboxes: dict[str, _Mailbox] = {}
+        self._blobs = Blobs()
+        self._local = Dispatcher(self._blobs)
+        self.dispatcher = Dispatcher(self)
+        self._started = service.start_on_loop(self._start)
+
+    async def _start(self) -> None:
+        settings = service.settings()
+        assert settings and settings.state_dir
+        self._store = self._blobs.store = Store(settings.state_dir)
+        self._secrets = secrets = self._store.secrets()
+        self._roles = {zmq.curve_public(getattr(secrets, role).encode()): role for role in _ASKERS}
+        self._switch = Switch(ray.get_runtime_context().gcs_address, self._answer)
+        self._zap = Stream(new_socket(zmq.ROUTER), self._authenticate)
+        self._zap.socket.bind("inproc://zeromq.zap.01")
+
+        wanted, ip = settings.config.relay, ray.util.get_node_ip_address()
+        local = settings.embedded or ipaddress.ip_address(ip).is_loopback
+        host = wanted.host or (ip if local else "*")
+        socket = new_socket(
+            zmq.ROUTER,
+            curve_server=True,
+            curve_secretkey=secrets.relay.encode(),
+            zap_domain=b"raykernels",
+            router_mandatory=True,
+            maxmsgsize=frames.MAX_FRAME + 64,
+            sndhwm=MAX_QUEUED,
+            rcvhwm=32,
+            handshake_ivl=10_000,
+            backlog=1024,
+            tcp_keepalive=1,
+            tcp_keepalive_idle=120,
+            ipv6=":" in ip,
+        )
+        port = await self._bind(socket, _bracketed(host), wanted.port)
+        self._stream = Stream(socket, self._on_frames, raw=True)
+        self._address = f"{_bracketed(ip if host in ('*', '0.0.0.0', '::') else host)}:{port}"
+        self._advertised = wanted.advertise or self._address
+        spawn(service.keep_alive(actors.CONTROLLER, self._build))
+        spawn(self._tend())
+
+    async def _bind(self, socket: zmq.Socket[bytes], host: str, configured: int | None) -> int:
+        file, session = self._store.folder / "relay.json", ray.get_runtime_context().get_session_name()
+        last = msgspec.json.decode(file.read_bytes(), type=_Port) if file.exists() else _Port(DEFAULT_PORT, "")
+        # Clients hold the port that this cluster has used, so a successor waits for it rather than take another.
+        attempts = [configured or last.port] * (100 if last.session == session else 1) + ([] if configured else [0])
+        for port in attempts:
+            try:
+                socket.bind(f"tcp://{host}:{port or '*'}")
+                break
+            except zmq.ZMQError as error:
+                problem = f"The relay cannot listen on {host}:{port}: {error.strerror}. Change [relay] in the config."
+                await asyncio.sleep(0.1)
+        else:
+            raise InvalidRequest(problem)
+        port = int(socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+        paths.write_private(file, msgspec.json.encode(_Port(port, session)))
+        return port
+
+    def _authenticate(self, request: list[bytes]) -> None:
+        """ZMQ asks about each handshake (RFC 27). A peer that is refused never gets to send a frame."""
+        envelope, (version, number, *_, mechanism, key) = request[:2], request[2:]
+        role = self._roles.get(z85.encode(key)) if mechanism == b"CURVE" else None
+        verdict = [b"200", b"OK", role.encode()] if role else [b"400", b"Unknown key", b""]
+        self._zap.send([*envelope, version, number, *verdict, b""])
+
+    def _on_frames(self, message: list[zmq.Frame]) -> None:
+        identity, role = message[0].bytes, str(message[1].get("User-Id"))  # type: ignore[arg-type]
+        key = (identity, role)  # a peer chooses its identity, but not its role
+        peer = self._switch.peers.get(key) or Peer(key, functools.partial(self._send, identity), _ASKERS[role])
+        if len(message) == 2:
+            self._switch.receive(peer, message[1].buffer)
+        else:
+            self._switch.drop(peer, Refused("The relay received a message of several frames."))
+
+    def _send(self, identity: bytes, frame: Part) -> bool:
+        try:
+            self._stream.send([identity, frame])
+        except zmq.ZMQError:
+            return False
+        return True
+
+    async def _answer(self, call: Call, asker: Asker) -> Return | Failure:
+        if call.name in self._local:
+            return await self._local.answer(call, asker)
+        return await self._controller.forward(call, asker)
+
+    async def _tend(self) -> None:
+        carried = Counter("raykernels_link_bytes_total", "Bytes that the relay carried, after compression.")
+        swept = time.monotonic()
+        while True:
+            await asyncio.sleep(2)
+            if self._switch.bytes:
+                carried.inc(self._switch.bytes)
+                self._switch.bytes = 0
+            if time.monotonic() > swept + 20:
+                swept = time.monotonic()
+                self._switch.sweep()
+                self._mailboxes = {key: box for key, box in self._mailboxes.items() if key in self._switch.peers}
+
+    @handler
+    async def where(self, op: WhereIsRelay) -> Door:
+        await self._started()
+        secrets = self._secrets
+        keys = Keys(
+            zmq.curve_public(secrets.relay.encode()).decode(), secrets.actors if op.actor else secrets.administrator
+        )
+        return Door(self._address, self._advertised, keys, ray.get_runtime_context().gcs_address)
+
+    @handler
+    async def drop_actor(self, op: DropActor) -> None:
+        await self._started()
+        self._switch.drop_actor(op.name)
+
+    # The carrier for clients that can reach only Ray Client's port. They hold Ray's token, so they are trusted.
+
+    async def carry(self, client: str, batch: list[bytes]) -> None:
+        await self._started()
+        mailbox = self._mailboxes.setdefault(client, _Mailbox())
+        for frame in batch:
+            self._switch.receive(self._switch.peers.get(client) or Peer(client, mailbox.put, Asker()), frame)
+
+    async def collect(self, client: str) -> list[bytes]:
+        mailbox = self._mailboxes.setdefault(client, _Mailbox())
+        await within(2, mailbox.filled)
+        mailbox.filled.clear()
+        batch, mailbox.frames = mailbox.frames, []
+        return batch
+
+
+class Blobs:
+    store: Store
+
+    @staticmethod
+    def _check(name: str, asker: Asker) -> None:
+        if not asker.service and (asker.namespace is not None or not name.startswith("packages/")):
+            raise AccessDenied("This credential may not store or read files on the head.")
+
+    @handler
+    async def size(self, op: BlobSize, asker: Asker) -> int | None:
+        self._check(op.name, asker)
+        with contextlib.suppress(OSError):
+            return self.store.blob(op.name).stat().st_size
+        return None
+
+    @handler
+    async def put(self, op: PutBlob, asker: Asker) -> None:
+        self._check(op.name, asker)
+        if op.offset < 0 or (not asker.service and op.offset + len(op.data) > MAX_PACKAGE):
+            raise InvalidRequest(f"A package may hold {MAX_PACKAGE // 2**20} MiB. Use `excludes` in the runtime_env.")
+        await asyncio.to_thread(self.store.put, op.name, op.upload, op.offset, op.data, op.last)
+
+    @handler
+    async def get(self, op: GetBlob, asker: Asker) -> bytes:
+        self._check(op.name, asker)
+        return await asyncio.to_thread(self.store.get, op.name, op.offset, PIECE)
+
+
+def _bracketed(host: str) -> str:
+    return f"[{host}]" if ":" in host else host

@@ -1,0 +1,53 @@
+"""The controller and the relay as a pair: their settings, and how each brings the other back."""
+
+from __future__ import annotations
+
+import asyncio
+import importlib
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any
+
+import ray
+
+from ..net.rpc import spawn
+from ..wire.calls import decode, encode
+from . import actors
+from .ops import Settings
+from .private import core
+
+HEAD = "node:__internal_head__"
+
+
+def settings() -> Settings | None:
+    """None while the service is down."""
+    data = core.read("settings")
+    return decode(data, Settings) if data else None
+
+
+def set_settings(new: Settings | None) -> None:
+    core.write("settings", new and encode(new))  # type: ignore[arg-type]
+
+
+def head_id() -> str:
+    return next(str(node["NodeID"]) for node in ray.nodes() if node["Alive"] and HEAD in node["Resources"])
+
+
+def create(name: str, build: str) -> actors.Handle:
+    kind = getattr(importlib.import_module(f"{__package__}.{name}"), name.title())
+    return actors.Handle(name, actors.create(kind, name, head_id(), build, max_restarts=-1))
+
+
+async def keep_alive(name: str, build: str) -> None:
+    """Ray restarts an actor that crashes, but not one that was killed with `ray.kill`."""
+    while (current := settings()) and current.build == build:
+        await (await asyncio.to_thread(create, name, build)).death()
+        await asyncio.sleep(0.2)
+
+
+def start_on_loop(start: Callable[[], Coroutine[Any, Any, None]]) -> Callable[[], Awaitable[None]]:
+    """Begin an actor's work from its constructor, since a restarted actor may never be called.
+
+    Returns what its methods await to know that it has started.
+    """
+    task = spawn(start())
+    return lambda: asyncio.shield(task)

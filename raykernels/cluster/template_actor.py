@@ -1,0 +1,31 @@
+"""The template actor: holds a fork server in one environment, which Ray has set up around it."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+
+from ..net.rpc import Dispatcher, handler
+from ..node import environment
+from ..node.template import Template
+from .actors import Served
+from .ops import Prepare
+
+
+class TemplateActor(Served):
+    def __init__(self, preload: list[str], inherited: list[str], variables: dict[str, str], in_folder: bool) -> None:
+        self._preload, self._cwd = preload, os.getcwd() if in_folder else "/"
+        self._variables = {**variables, **environment.matching(os.environ, [*environment.INHERITED, *inherited])}
+        if in_folder:
+            self._variables["RAYKERNELS_WORKING_DIR"] = self._cwd
+        self._template: Template | None = None
+        self._lock = asyncio.Lock()
+        self.dispatcher = Dispatcher(self)
+
+    @handler
+    async def prepare(self, op: Prepare) -> str:
+        async with self._lock:
+            if self._template is None or not self._template.alive:
+                self._template = await asyncio.to_thread(Template, self._preload, op.blanks, self._variables, self._cwd)
+            self._template.keep_ahead(op.blanks)
+            return self._template.socket

@@ -1,0 +1,71 @@
+"""Writing kernelspecs."""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..client import arguments, packages
+from ..client.clusters import Endpoint
+from ..errors import InvalidRequest
+from ..units import format_resources
+from . import options
+
+
+def build(
+    name: str, values: Mapping[str, Any], *, display_name: str | None = None, provisioner: bool = True
+) -> dict[str, Any]:
+    """`values` are start options. They are checked now, and stand in `argv`, where both ways in read them."""
+    values = dict(values)
+    if values.get("runtime_env"):
+        runtime_env = packages.normalise(options.read_runtime_env(values["runtime_env"]))
+        values["runtime_env"] = json.dumps(runtime_env)
+    if values.get("workdir"):
+        values["workdir"] = str(Path(values["workdir"]).expanduser().absolute())
+    # A value goes into the kernelspec's own `env`, since anyone on a machine can read its command lines.
+    fixed = dict(text.split("=", 1) for text in values.get("env", ()) if "=" in text)
+    values["env"] = [text.partition("=")[0] for text in values.get("env", ())]
+    request = arguments.plan(Endpoint(""), options.to_arguments(values, dict.fromkeys(values["env"], ""))).request
+    assert request
+    language = _language(request.kernel_name)
+    asked = request.profile or format_resources(request.resources or {"CPU": 1})
+    metadata = {"raykernels": {"version": 1}, "debugger": not request.kernel_name, "supported_encryption": ["curve"]}
+    return {
+        "argv": [sys.executable, "-m", "raykernels", "launch", *options.to_argv(values), "-f", "{connection_file}"],
+        "display_name": display_name or f"{name} (Ray: {asked})",
+        "language": language,
+        "interrupt_mode": "message",
+        "env": {variable: value.replace("$", "$$") for variable, value in fixed.items()},
+        "metadata": metadata | ({"kernel_provisioner": {"provisioner_name": "raykernels"}} if provisioner else {}),
+    }
+
+
+def _language(kernel_name: str | None) -> str:
+    from jupyter_client.kernelspec import KernelSpecManager, NoSuchKernel
+
+    try:
+        return str(KernelSpecManager().get_kernel_spec(kernel_name).language) if kernel_name else "python"
+    except NoSuchKernel:  # it need be installed only on the nodes
+        return {"ir": "R"}.get(kernel_name or "", kernel_name or "")
+
+
+def install(name: str, spec: Mapping[str, Any], *, prefix: str | None = None) -> Path:
+    """For this user, or under `prefix`."""
+    from jupyter_client.kernelspec import KernelSpecManager
+
+    if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,62}", name, re.A):
+        raise InvalidRequest(f"A kernelspec cannot be called {name!r}. Use ASCII letters, digits and . _ -")
+    with tempfile.TemporaryDirectory() as draft:
+        (folder := Path(draft, name)).mkdir()
+        (file := folder / "kernel.json").write_text(json.dumps(spec, indent=2) + "\n")
+        if spec["env"] or any("env_vars" in argument for argument in spec["argv"]):
+            file.chmod(0o600)
+        try:
+            return Path(KernelSpecManager().install_kernel_spec(str(folder), name, user=not prefix, prefix=prefix))
+        except OSError as error:
+            raise InvalidRequest(f"Cannot write {error.filename}: {error.strerror}. Try --user.") from None

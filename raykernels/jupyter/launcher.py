@@ -1,0 +1,61 @@
+"""What a kernelspec's argv runs, for clients that ignore provisioners: a process that stands for the kernel."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import os
+import signal
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..client import loop
+from ..client.arguments import Plan
+from ..errors import InvalidRequest
+from ..net.rpc import within
+from . import session
+from .session import Session
+
+
+def _read(file: str) -> dict[str, Any]:
+    try:
+        connection: dict[str, Any] = json.loads(Path(file).read_bytes())
+        return {"ip": "127.0.0.1", **connection, "key": connection["key"]}
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InvalidRequest(f"{file} is not a Jupyter connection file ({error}). Let Jupyter run this.") from None
+
+
+async def _serve(plan: Plan, connection: dict[str, Any]) -> None:
+    held, here, parent = Session(plan, connection), asyncio.get_running_loop(), os.getppid()
+    bridge = held.bridge
+    _on_signal[signal.SIGINT] = lambda: here.call_soon_threadsafe(lambda: bridge.interrupt(may_be_shutdown=True))
+    _on_signal[signal.SIGTERM] = lambda: here.call_soon_threadsafe(held.stopped.set)
+    await held.begin()
+    while not await within(1, held.stopped):
+        if os.getppid() != parent and "JPY_PARENT_PID" in os.environ:
+            return await bridge.close()  # our exit tells the cluster, which lets the cells finish
+    died = bridge.error
+    if held.restart_wanted and not bridge.owned and not died:
+        await held.restart()  # the next launcher finds it by its name
+    await held.close()
+    await asyncio.sleep(0.02)  # the last replies leave through ZMQ's own thread
+    if died:
+        raise died
+
+
+_on_signal: dict[int, Any] = {}
+
+
+def launch(connection_file: str, values: Mapping[str, Any]) -> None:
+    def handle(number: int, frame: object) -> None:
+        if number in _on_signal:
+            _on_signal[number]()
+        elif number == signal.SIGTERM:
+            sys.exit(1)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, handle)
+    connection = _read(connection_file)
+    loop.run(_serve(session.plan(values, os.environ, os.getcwd()), connection))

@@ -1,0 +1,104 @@
+"""The provisioner: Jupyter's server holds the bridge itself, so a start costs no new process."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import signal
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+import zmq
+from jupyter_client.connect import KernelConnectionInfo, port_names
+from jupyter_client.provisioning.provisioner_base import KernelProvisionerBase
+
+from ..client import loop
+from ..net.rpc import within
+from . import options, session
+from .session import Session
+
+R = TypeVar("R")
+
+
+async def _on_loop(work: Coroutine[Any, Any, R]) -> R:
+    return await asyncio.wrap_future(loop.submit(work))
+
+
+class RayProvisioner(KernelProvisionerBase):
+    _session: Session | None = None
+    _launched = False
+
+    @property
+    def has_process(self) -> bool:
+        return self._launched
+
+    async def pre_launch(self, **kwargs: Any) -> dict[str, Any]:
+        manager: Any = self.parent
+        encryption = kwargs.pop("transport_encryption", manager.transport_encryption)
+        policy = manager._transport_encryption_policy(encryption)
+        wanted = policy == "required" or (policy == "auto" and manager._kernel_supports_curve_encryption())
+        if wanted and manager.curve_publickey is None:
+            manager.curve_publickey, manager.curve_secretkey = zmq.curve_keypair()
+        kwargs.pop("extra_arguments", None)
+        return await super().pre_launch(cmd=list(self.kernel_spec.argv), **kwargs)
+
+    async def launch_kernel(self, cmd: list[str], **kwargs: Any) -> KernelConnectionInfo:
+        if self._session:
+            await _on_loop(self._session.restart())
+        else:
+            # `env` is the server's whole environment. Only what the kernelspec names may leave this machine.
+            environ, cwd = kwargs["env"], str(kwargs.get("cwd") or os.getcwd())
+            named = {name: environ[name] for name in self.kernel_spec.env}
+            plan = await asyncio.to_thread(session.plan, options.parse_launch(cmd), environ, cwd, named)
+            self._session = await _on_loop(self._begin(plan, self.parent.get_connection_info()))  # type: ignore[union-attr]
+            self.connection_info = self._session.connection
+        for name in port_names:
+            setattr(self.parent, name, self.connection_info[name])
+        self.parent.write_connection_file(jupyter_session=kwargs["env"].get("JPY_SESSION_NAME", ""))  # type: ignore[union-attr]
+        self._launched = True
+        return self.connection_info
+
+    @staticmethod
+    async def _begin(plan: Any, connection: KernelConnectionInfo) -> Session:
+        started = Session(plan, connection)
+        await started.begin()
+        return started
+
+    async def poll(self) -> int | None:
+        return None if self._session and not self._session.stopped.is_set() else 0
+
+    async def wait(self) -> int | None:
+        if self._session:
+            await _on_loop(self._session.stopped.wait())
+        self._launched = False
+        return 0
+
+    async def shutdown_requested(self, restart: bool = False) -> None:
+        """The request is on its way to the bridge. Waiting for it here saves Jupyter's polling."""
+        if self._session:
+            await _on_loop(within(1, self._session.stopped))
+        await self.kill()
+
+    async def send_signal(self, signum: int) -> None:
+        if signum != signal.SIGINT:
+            await self.kill()
+        elif self._session:
+            bridge = self._session.bridge
+            loop.get().call_soon_threadsafe(lambda: bridge.interrupt(may_be_shutdown=True))
+
+    async def kill(self, restart: bool = False) -> None:
+        # Jupyter also calls this in the middle of a restart, without saying so. Only `cleanup` knows.
+        async def stop(held: Session) -> None:
+            held.stopped.set()
+
+        if self._session:
+            await _on_loop(stop(self._session))
+
+    async def terminate(self, restart: bool = False) -> None:
+        await self.kill()
+
+    async def cleanup(self, restart: bool = False) -> None:
+        self._launched = False
+        if self._session and not restart:
+            ending, self._session = self._session, None
+            await _on_loop(ending.close())

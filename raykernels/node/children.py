@@ -1,0 +1,117 @@
+"""Forking children, adopting their orphans, and ending them."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Callable, Collection
+
+import psutil
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        libc.prctl(option, value, 0, 0, 0)
+
+
+def adopt_orphans() -> None:
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def die_with_parent() -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+class Signals:
+    """A socket that becomes readable when a child exits or we are asked to stop."""
+
+    def __init__(self) -> None:
+        self.socket, self._writer = socket.socketpair()
+        self._writer.setblocking(False)
+        signal.set_wakeup_fd(self._writer.fileno(), warn_on_full_buffer=False)
+        for number in (signal.SIGCHLD, signal.SIGTERM):
+            signal.signal(number, lambda *_: None)
+
+    def terminated(self) -> bool:
+        return signal.SIGTERM in self.socket.recv(4096)
+
+    def close(self) -> None:
+        self.socket.close()
+        self._writer.close()
+
+
+def fork(run: Callable[[], object], close: Collection[socket.socket | Signals] = ()) -> int:
+    """Run `run` in a child that leads its own session, and has a new process's signal handling."""
+    if pid := os.fork():
+        return pid
+    code = 1
+    try:
+        signal.set_wakeup_fd(-1)
+        for number in (signal.SIGCHLD, signal.SIGTERM):
+            signal.signal(number, signal.SIG_DFL)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+        os.setsid()
+        for inherited in close:
+            inherited.close()
+        run()
+        code = 0
+    except SystemExit as exit:
+        code = exit.code if isinstance(exit.code, int) else int(exit.code is not None)
+    except BaseException:
+        traceback.print_exc(file=sys.__stderr__)
+    finally:
+        os._exit(code)
+
+
+def reap() -> dict[int, int]:
+    """The exit codes of the children that have ended."""
+    ended = {}
+    with contextlib.suppress(ChildProcessError):
+        while (child := os.waitpid(-1, os.WNOHANG))[0]:
+            ended[child[0]] = os.waitstatus_to_exitcode(child[1])
+    return ended
+
+
+def children_of(pid: int) -> list[int]:
+    try:
+        if not os.path.exists("/proc/thread-self/children"):
+            return [child.pid for child in psutil.Process(pid).children()]
+        found: list[int] = []
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{thread}/children", "rb", 0) as file:
+                found += map(int, file.read().split())
+        return found
+    except (OSError, psutil.Error):
+        return []
+
+
+def descendants_of(pid: int) -> list[int]:
+    found = children_of(pid)
+    for child in found:
+        found += children_of(child)
+    return found
+
+
+def kill_children(spare: Collection[int] = ()) -> None:
+    """End our children but `spare`, and then the orphans that they leave us.
+
+    Only our own unreaped children are signalled, so a pid cannot have passed to a stranger.
+    """
+    while doomed := [pid for pid in children_of(os.getpid()) if pid not in spare and pid > 1]:
+        for pid in doomed:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                if os.getpgid(pid) == pid:
+                    os.killpg(pid, signal.SIGKILL)
+                os.kill(pid, signal.SIGKILL)
+        for pid in doomed:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(pid, 0)

@@ -1,0 +1,190 @@
+"""One kernel process, as its actor sees it: a keeper to talk to, and four Jupyter sockets."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import shutil
+import signal
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+import zmq
+
+from ..errors import InvalidRequest, KernelDied
+from ..net.rpc import Dispatcher, spawn, within
+from ..net.sockets import Stream, new_author, new_socket
+from ..wire import jupyter
+from ..wire.calls import MAX_CALL, Call, ProtocolError, decode, encode
+from ..wire.journal import Part
+from ..wire.jupyter import CONTENT, HEADER, PARENT, Message, Signer
+from ..wire.session import Channel
+from . import own, protocol
+from .protocol import Claim, Exited, Failed, Interrupt, Ready
+
+ANSWER_WITHIN = 120
+EXIT_WITHIN = 2
+_OURS = b"actor"
+
+OnMessage = Callable[[Channel, str, Message], None]
+"""Called with the channel, the client that a reply is for, and the message."""
+
+
+class TemplateGone(Exception):
+    pass
+
+
+def describe_exit(exited: protocol.Line | None) -> str:
+    if not isinstance(exited, Exited):
+        return "its keeper process was killed"
+    if exited.code >= 0:
+        reason = f"its process exited with code {exited.code}"
+    else:
+        name = signal.Signals(-exited.code).name if -exited.code in set(signal.Signals) else f"signal {-exited.code}"
+        hints = {"SIGKILL": ", perhaps by the system for lack of memory", "SIGSEGV": " (a crash in native code)"}
+        reason = f"its process was killed by {name}{hints.get(name, '')}"
+    last = exited.last_words.strip().splitlines()[-1:]
+    return f"{reason}; its last words were {last[0][-300:]!r}" if last and exited.code else reason
+
+
+class Process:
+    def __init__(self, on_message: OnMessage, inside: Dispatcher) -> None:
+        self._on_message, self._inside = on_message, inside
+        self._author = new_author()
+        self._streams: dict[Channel, Stream] = {}
+        self._asked: dict[str, asyncio.Future[Message]] = {}
+        self._ours = self._author.session.encode()
+        self._subscribed, self._gone = asyncio.Event(), asyncio.Event()
+        self._writer: asyncio.StreamWriter | None = None
+        self._server: asyncio.Server | None = None
+        self.exited: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        """Why it ended. By then its whole tree is gone."""
+        self.ready = Ready()
+        self.info: dict[str, Any] = {}
+        """Its kernel_info_reply."""
+
+    async def start(self, template: str, claim: Claim) -> None:
+        """Returns once the kernel answers."""
+        try:
+            reader, self._writer = await asyncio.open_unix_connection(template)
+            self._writer.write(protocol.line(claim))
+            answer = protocol.parse(line) if (line := await reader.readline()) else None
+        except OSError:
+            answer = None
+        if not isinstance(answer, Ready):
+            self.kill()
+            if answer is None:
+                raise TemplateGone
+            if isinstance(answer, Failed):
+                raise InvalidRequest(answer.reason)
+            raise KernelDied(f"The kernel did not start: {describe_exit(answer)}.")
+        self.ready = answer
+        spawn(self._watch(reader))
+        try:
+            self._connect(answer.connection)
+            self._server = await asyncio.start_unix_server(self._serve_inside, f"{answer.folder}/{own.SOCKET}")
+            await asyncio.wait_for(self._greet(), ANSWER_WITHIN)
+        except BaseException as error:
+            self.kill()
+            if isinstance(error, asyncio.TimeoutError):
+                raise KernelDied(f"The kernel started, but did not answer within {ANSWER_WITHIN}s.") from None
+            raise
+
+    def _connect(self, connection: dict[str, Any]) -> None:
+        self._signer = Signer(connection["key"].encode())
+        identity = uuid.uuid4().hex.encode()  # shell and stdin must share one
+        for channel in (Channel.IOPUB, Channel.STDIN, Channel.CONTROL, Channel.SHELL):
+            options = {"subscribe": b""} if channel == Channel.IOPUB else {"routing_id": identity, "sndhwm": 0}
+            socket = new_socket(
+                zmq.SUB if channel == Channel.IOPUB else zmq.DEALER, rcvhwm=0, reconnect_ivl=5, **options
+            )
+            socket.connect(f"ipc://{connection['ip']}-{connection[f'{channel.name.lower()}_port']}")
+            self._streams[channel] = Stream(socket, functools.partial(self._on_frames, channel))
+
+    async def _greet(self) -> None:
+        # Output that is published before our subscription arrives is lost, so ask until some is heard.
+        self.info = await self.ask("kernel_info_request", {})
+        while not await within(0.05, self._subscribed):
+            await self.ask("kernel_info_request", {})
+
+    def _on_frames(self, channel: Channel, frames: list[Part]) -> None:
+        message = self._signer.open(frames, skip=channel != Channel.IOPUB)
+        if message is None:
+            return
+        if channel == Channel.IOPUB:
+            self._subscribed.set()
+            if self._ours not in bytes(message[PARENT]):
+                self._on_message(channel, "", message)
+        elif frames[0] != _OURS:
+            self._streams[Channel.IOPUB].drain()  # what it printed comes before its reply
+            self._on_message(channel, bytes(frames[0]).decode(errors="replace"), message)
+        elif (waiting := self._asked.get(jupyter.header_of(message[PARENT]).msg_id)) and not waiting.done():
+            waiting.set_result(message)
+
+    def send(self, channel: Channel, client: str, message: Message) -> None:
+        if not self.exited.done():
+            identities = [client.encode(), *jupyter.identities_of(message)]
+            self._streams[channel].send(self._signer.seal(message, identities))
+
+    async def ask(self, msg_type: str, content: dict[str, Any]) -> dict[str, Any]:
+        """A request of our own, which clients do not see. It waits behind the cells before it."""
+        request = self._author.write(msg_type, content)
+        msg_id = jupyter.header_of(request[HEADER]).msg_id
+        reply = self._asked[msg_id] = asyncio.get_running_loop().create_future()
+        try:
+            self.send(Channel.SHELL, _OURS.decode(), request)
+            await asyncio.wait([reply, self.exited], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
+        finally:
+            del self._asked[msg_id]
+        if not reply.done():
+            raise KernelDied(f"The kernel died: {self.exited.result()}.")
+        return jupyter.loads(reply.result()[CONTENT])
+
+    def interrupt(self) -> None:
+        if self.ready.interrupt_by_message:
+            self.send(Channel.CONTROL, _OURS.decode(), self._author.write("interrupt_request", {}))
+        elif self._writer and not self.exited.done():
+            self._writer.write(protocol.line(Interrupt()))
+
+    async def stop(self, *, busy: bool, gently: bool) -> None:
+        """Wait until it is gone. `gently` gives it a moment to run its exit handlers and flush its files."""
+        if gently:
+            if busy:
+                self.interrupt()
+            self.send(Channel.CONTROL, _OURS.decode(), self._author.write("shutdown_request", {"restart": False}))
+            await within(EXIT_WITHIN, self._gone)
+        self.kill()
+        await within(10, self._gone)
+
+    def kill(self) -> None:
+        if self._writer and not self._writer.is_closing():
+            # Only our half is closed: the keeper closes its own when the last process has gone.
+            with contextlib.suppress(OSError):
+                (self._writer.write_eof if self.ready.pid else self._writer.close)()
+
+    async def _watch(self, reader: asyncio.StreamReader) -> None:
+        line = b""
+        with contextlib.suppress(OSError):
+            line = await reader.readline()
+        if line and b'"code":0' not in line:
+            await asyncio.sleep(0.02)  # its last output may still be in ZMQ's hands
+        for stream in self._streams.values():
+            stream.drain()
+            stream.close()
+        for handle in (self._server, self._writer):
+            if handle:
+                handle.close()
+        if not line:
+            await asyncio.to_thread(shutil.rmtree, self.ready.folder, ignore_errors=True)
+        self.exited.set_result(describe_exit(protocol.parse(line) if line else None))
+        self._gone.set()
+
+    async def _serve_inside(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.closing(writer), contextlib.suppress(OSError, ProtocolError):
+            request = b""
+            while len(request) < MAX_CALL and (data := await reader.read(65536)):
+                request += data
+            writer.write(encode(await self._inside.answer(decode(request, Call))))
+            await writer.drain()

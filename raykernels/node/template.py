@@ -1,0 +1,57 @@
+"""Starts a fork server, and holds it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import subprocess
+import tempfile
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from ..errors import InvalidRequest
+from . import environment, protocol
+from .protocol import Failed, Ready, Recipe
+
+
+class Template:
+    def __init__(self, preload: Sequence[str], blanks: int, variables: dict[str, str], cwd: str) -> None:
+        folder = tempfile.mkdtemp(prefix="raykernels-template-", dir=environment.short_tmp())
+        self._recipe = Recipe(f"{folder}/socket", tuple(preload), blanks)
+        self._control, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [*environment.python_command("forkserver"), str(theirs.fileno())],
+                env=variables,
+                cwd=cwd,
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        # Ray's workers run at nice 15, which is for batch work. Only a privileged process may undo it.
+        with contextlib.suppress(OSError):
+            os.setpriority(os.PRIO_PROCESS, self._process.pid, 0)
+        protocol.send(self._control, self._recipe)
+        answer = protocol.receive(self._control)
+        if isinstance(answer, Failed):
+            raise InvalidRequest(answer.reason)
+        if not isinstance(answer, Ready):
+            raise InvalidRequest(
+                f"The kernel's interpreter exited with code {self._process.wait()} while it imported "
+                f"{', '.join(['ipykernel', *preload])}. Check preload and runtime_env."
+            )
+
+    @property
+    def socket(self) -> str:
+        return self._recipe.socket
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None and os.path.exists(self.socket)
+
+    def keep_ahead(self, blanks: int) -> None:
+        if blanks != self._recipe.blanks:
+            self._recipe = replace(self._recipe, blanks=blanks)
+            protocol.send(self._control, self._recipe)

@@ -1,0 +1,48 @@
+"""What a kernel's processes use."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+
+import psutil
+
+from ..model import Usage
+from .children import descendants_of
+
+
+class Meter:
+    """Measures everything below a keeper. Mapped files and shared memory, the object store's too, do not count."""
+
+    def __init__(self, keeper: int) -> None:
+        self._keeper = keeper
+        self._pids: list[int] = []
+        self._cpu: tuple[float, float] | None = None
+        self.usage = Usage()
+        self.since = 0.0
+        """When the span began over which `usage.cpu` is the average."""
+
+    def read(self) -> Usage:
+        self._pids = descendants_of(self._keeper)
+        seconds, memory = 0.0, 0
+        for pid in self._pids:
+            with contextlib.suppress(psutil.Error):
+                process = psutil.Process(pid)
+                seconds += sum(process.cpu_times()[:4])
+                resident = process.memory_info()
+                memory += resident.rss - getattr(resident, "shared", 0)
+        now, cpu = time.time(), self.usage.cpu
+        # CPU time is counted in ticks of 10 ms, so a shorter span would give noise.
+        if self._cpu is None or now - self._cpu[0] >= 0.5:
+            cpu = max(0, seconds - self._cpu[1]) / (now - self._cpu[0]) if self._cpu else 0
+            self.since, self._cpu = self._cpu[0] if self._cpu else 0, (now, seconds)
+        self.usage = Usage(round(cpu, 2), memory)
+        return self.usage
+
+    def exact_memory(self) -> int:
+        """Slower, but pages that forked processes share are counted once."""
+        total = 0
+        for pid in self._pids:
+            with contextlib.suppress(OSError), open(f"/proc/{pid}/smaps_rollup") as file:
+                total += sum(int(line.split()[1]) * 1024 for line in file if line.startswith("Pss_Anon:"))
+        return total or self.usage.memory

@@ -1,0 +1,139 @@
+"""Whether a request may be made at all: profiles, defaults, and whether any node could ever hold it."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Protocol
+
+from msgspec.structs import replace
+
+from ..config import Config, Profile
+from ..errors import Infeasible, InvalidRequest, QuotaExceeded
+from ..model import Request, Resources, check_name, parse_resources
+from ..units import format_amount, format_resources
+
+EPSILON = 1e-6
+_TERM = re.compile(r"(!?)(?:in\((.*)\)|(.*))", re.S)
+_LABEL = r"(?:[A-Za-z0-9](?:[\w.-]{0,61}[A-Za-z0-9])?)"
+
+
+class Shape(Protocol):
+    """A node, or a type of node."""
+
+    @property
+    def resources(self) -> Resources: ...
+    @property
+    def labels(self) -> dict[str, str]: ...
+
+
+def resolve(request: Request, config: Config) -> Request:
+    """Fill in what the request leaves open: first from its profile, then from the config."""
+    check_name(request.namespace, "The namespace")
+    check_name(request.name, "The name")
+    profile = profile_of(request, config)
+    resolved = replace(
+        request,
+        label_selector={**profile.label_selector, **request.label_selector},
+        runtime_env=merge_runtime_envs(profile.runtime_env, request.runtime_env),
+        preload=tuple(dict.fromkeys((*profile.preload, *request.preload))),
+        isolation=request.isolation or profile.isolation or config.isolation,
+        kernel_name=request.kernel_name or profile.kernel_name,
+        idle_timeout=profile.idle_timeout if request.idle_timeout is None else request.idle_timeout,
+        resources={"CPU": 1.0, **profile.resources},
+    )
+    return resized(resolved, request.resources, None, config)
+
+
+def resized(request: Request, changes: Resources, selector: dict[str, str] | None, config: Config) -> Request:
+    """`request` with some resources changed; zero gives one up."""
+    resources = {name: amount for name, amount in {**request.resources, **parse_resources(changes)}.items() if amount}
+    for name, most in profile_of(request, config).max.items():
+        if resources.get(name, 0) > most:
+            raise QuotaExceeded(
+                f"The profile {request.profile!r} allows {format_resources({name: most})} at most, and the request "
+                f"is for {format_amount(name, resources[name])}. Ask for less, or use another profile."
+            )
+    selector = request.label_selector if selector is None else selector
+    check_selector(selector)
+    return replace(request, resources=resources, label_selector=selector)
+
+
+def profile_of(request: Request, config: Config) -> Profile:
+    if request.profile is None:
+        return Profile()
+    if request.profile not in config.profiles:
+        offered = f"It has: {', '.join(config.profiles)}." if config.profiles else "Its config defines none."
+        raise InvalidRequest(f"The cluster has no profile {request.profile!r}. {offered}")
+    return config.profiles[request.profile]
+
+
+def merge_runtime_envs(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    """As Ray merges a child's into its parent's, except that `py_modules` add up rather than replace."""
+    merged = {**under, **over}
+    if "env_vars" in merged:
+        merged["env_vars"] = {**under.get("env_vars", {}), **over.get("env_vars", {})}
+    if "py_modules" in merged:
+        merged["py_modules"] = list(dict.fromkeys([*over.get("py_modules", []), *under.get("py_modules", [])]))
+    installers = {"pip", "uv", "conda"}
+    if installers & over.keys():
+        merged = {key: value for key, value in merged.items() if key in over or key not in installers}
+    return merged
+
+
+def check_selector(selector: Mapping[str, str]) -> None:
+    for key, term in selector.items():
+        values = rf"{_LABEL}?|in\(\s*{_LABEL}(?:\s*,\s*{_LABEL})*\s*\)"
+        if not re.fullmatch(rf"(?:[a-z0-9.-]+/)?{_LABEL}", key, re.A) or not re.fullmatch(
+            f"!?(?:{values})", term, re.A
+        ):
+            raise InvalidRequest(
+                f"label_selector {key!r}: {term!r} is not in Ray's syntax. Write value, !value, in(a,b) or !in(a,b)."
+            )
+
+
+def matches(selector: Mapping[str, str], labels: Mapping[str, str]) -> bool:
+    for key, term in selector.items():
+        negated, several, single = _TERM.findall(term)[0]
+        values = [value.strip() for value in several.split(",")] if several else [single]
+        if (labels.get(key) in values) == bool(negated):
+            return False
+    return True
+
+
+def covers(have: Mapping[str, float], want: Mapping[str, float]) -> bool:
+    return all(have.get(name, 0) + EPSILON >= amount for name, amount in want.items())
+
+
+def check_feasible(request: Request, nodes: Iterable[Shape], growth: Sequence[Shape] | None) -> None:
+    """`growth` is what the autoscaler may add, or None if that cannot be known."""
+    if growth is None:
+        return
+    want, selector = request.resources, request.label_selector
+    sizes = [node.resources for node in nodes if matches(selector, node.labels)]
+    # An autoscaler's config seldom states memory.
+    sizes += [{"memory": float("inf"), **kind.resources} for kind in growth if matches(selector, kind.labels)]
+    if any(covers(size, want) for size in sizes):
+        return
+    growing = "no node that the autoscaler may add would either" if growth else "the cluster cannot grow"
+    see = "see the nodes with `raykernels doctor`"
+    if not sizes:
+        raise Infeasible(f"No node has the labels {selector}, and {growing}. Change label_selector, or {see}.")
+    which = f"No node with the labels {selector}" if selector else "No node"
+    for name, amount in want.items():
+        largest = max(size.get(name, 0) for size in sizes)
+        if largest + EPSILON < amount:
+            similar = difflib.get_close_matches(name, {known for size in sizes for known in size} - {name}, 1, 0.7)
+            if largest:
+                advice = f"Ask for {format_amount(name, largest)} or less"
+            else:
+                advice = f"Did you mean {similar[0]!r}? Else leave it out" if similar else "Leave it out"
+            raise Infeasible(
+                f"{which} can hold {format_resources({name: amount})} (the largest has "
+                f"{format_amount(name, largest)}), and {growing}. {advice}, or {see}."
+            )
+    raise Infeasible(
+        f"{which} can hold {format_resources(want)} together, though each fits some node, and {growing}. "
+        f"Ask for less, or {see}."
+    )

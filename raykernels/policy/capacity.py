@@ -1,0 +1,149 @@
+"""The nodes, what kernels hold on each, and where the next one should go."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ..model import KernelInfo, Resources, State
+from .admission import EPSILON, covers, matches
+
+RAY_LAG = 1.0
+"""For this long after a kernel lets go, Ray's figures for its node may not show it."""
+PARK_EARLY_AFTER = 0.5
+"""A kernel that has been idle this long gives up its CPUs to one that needs them."""
+ISOLATED = "isolated"
+
+
+@dataclass(eq=False)
+class Node:
+    id: str
+    resources: Resources
+    labels: dict[str, str] = field(default_factory=dict)
+    host: str = ""
+    head: bool = False
+    draining: bool = False
+    free: Resources = field(default_factory=dict)
+    """By Ray's last count."""
+    held: dict[str, Resources] = field(default_factory=dict)
+    """By kernel, whether reserved or borrowed."""
+    unheld: Resources = field(default_factory=dict)
+    borrowed: dict[str, float] = field(default_factory=dict)
+    promised: dict[str, tuple[float, Resources]] = field(default_factory=dict)
+    """What parked kernels here are waiting for, and until when that counts."""
+    changed_at: float = float("-inf")
+
+    def __post_init__(self) -> None:
+        self.unheld = dict(self.resources)
+
+    def suits(self, want: Resources, selector: Mapping[str, str]) -> bool:
+        return not self.draining and covers(self.resources, want) and matches(selector, self.labels)
+
+    def left_for(self, kernel: str, now: float) -> Resources:
+        """What kernels do not hold, less what is promised to those that have waited longer than `kernel`."""
+        left = self.unheld
+        for other, (until, promised) in self.promised.items():
+            if other == kernel:
+                break
+            if now < until:
+                left = subtract(left, promised)
+        return left
+
+
+def subtract(have: Mapping[str, float], take: Mapping[str, float]) -> Resources:
+    return {name: have.get(name, 0) - take.get(name, 0) for name in {**have, **take}}
+
+
+def shortfall(want: Mapping[str, float], have: Mapping[str, float]) -> Resources:
+    return {name: lack for name, amount in want.items() if (lack := round(amount - have.get(name, 0), 4)) > 0}
+
+
+class Capacity:
+    """Kernels together never hold more than a node has: `hold` is called only with what `left_for` covers."""
+
+    def __init__(self) -> None:
+        self.nodes: dict[str, Node] = {}
+
+    def observe(self, seen: Iterable[Node]) -> None:
+        nodes = {}
+        for node in seen:
+            known = nodes[node.id] = self.nodes.get(node.id, node)
+            known.free, known.draining = node.free, node.draining
+        self.nodes = nodes
+
+    def hold(self, node_id: str | None, kernel: str, resources: Resources | None, now: float) -> None:
+        """Set what `kernel` holds on the node; None when it has left."""
+        if (node := self.nodes.get(node_id or "")) is None:
+            return
+        before = node.held.pop(kernel, {})
+        if resources is None:
+            node.borrowed.pop(kernel, None)
+            node.promised.pop(kernel, None)
+        else:
+            node.held[kernel] = resources
+        if before != (resources or {}) or resources is None:
+            change = subtract(resources or {}, before)
+            node.unheld = subtract(node.unheld, change) if node.held else dict(node.resources)
+            node.changed_at = now
+
+
+def free_nodes(nodes: Iterable[Node], kernel: str, want: Resources, warm: Mapping[str, int], now: float) -> list[Node]:
+    """Where Ray should grant `want` as things are, best first. `warm` counts each node's spares."""
+
+    def rank(node: Node) -> tuple[bool, bool, bool, float]:
+        # Packing lets other nodes go away, and keeps nodes with GPUs for those who need them.
+        wasted = "GPU" in node.resources and "GPU" not in want
+        return not covers(node.free, want), wasted, not warm.get(node.id), node.unheld.get("CPU", 0)
+
+    return sorted(
+        (
+            node
+            for node in nodes
+            if covers(node.left_for(kernel, now), want) and (covers(node.free, want) or now < node.changed_at + RAY_LAG)
+        ),
+        key=rank,
+    )
+
+
+def to_park(node: Node, cpus: float, kernels: Sequence[KernelInfo], now: float) -> list[KernelInfo]:
+    """The kernels that have idled longest and whose CPUs make up `cpus`; none if all the idle ones would not."""
+    idle = [
+        kernel
+        for kernel in kernels
+        if kernel.state == State.idle
+        and kernel.idle_since is not None
+        and now - kernel.idle_since >= PARK_EARLY_AFTER
+        and node.held.get(kernel.id, {}).get("CPU")
+    ]
+    chosen = []
+    for kernel in sorted(idle, key=lambda kernel: kernel.idle_since or 0):
+        if cpus <= EPSILON:
+            break
+        chosen.append(kernel)
+        cpus -= node.held[kernel.id]["CPU"]
+    return chosen if cpus <= EPSILON else []
+
+
+def can_make_room(node: Node, want: Resources, borrowable: float, evictable: Mapping[str, float]) -> bool:
+    """Whether what batch work would yield makes up for what is not free."""
+    yielded = {**evictable, "CPU": borrowable - sum(node.borrowed.values())}
+    return covers(yielded, shortfall(want, node.free))
+
+
+def furthest_over(kernels: Sequence[KernelInfo], node_memory: float) -> KernelInfo | None:
+    """Which kernel goes when a node runs short of memory: none, if it is not the kernels that fill it."""
+
+    def excess(kernel: KernelInfo) -> float:
+        return kernel.usage.memory - kernel.resources.get("memory", 0)
+
+    worst = max(kernels, key=excess, default=None)
+    return worst if worst and excess(worst) > min(node_memory / 100, 256 * 2**20) else None
+
+
+def warm_nodes(nodes: Iterable[Node], count: int, *, autoscaling: bool, now: float) -> set[str]:
+    """The nodes that keep spares. Any actor keeps a node from idling down, so where nodes may go, ours leave."""
+    usable = [n for n in nodes if not n.draining and ISOLATED not in n.resources]
+    warm = {node.id for node in usable if node.held or now < node.changed_at + 5}
+    able = [node for node in usable if node.resources.get("CPU") and (node.head or not autoscaling)]
+    able.sort(key=lambda node: (-node.changed_at, node.id))
+    return warm | {node.id for node in able[:count]}

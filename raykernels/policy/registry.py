@@ -1,0 +1,134 @@
+"""Every kernel's record, with the two rules that span records: unique names, and quotas."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ..config import Quota
+from ..errors import InvalidRequest, KernelNotFound, QuotaExceeded
+from ..model import KernelInfo, Request, Resources, State
+from ..units import format_amount
+from .admission import EPSILON
+
+MAX_DEAD = 500
+MAX_STORY = 200
+
+
+class Record(Struct, kw_only=True):
+    """Stored as JSON, one file for each kernel."""
+
+    version: int = 1
+    request: Request
+    info: KernelInfo
+    owner: str | None = None
+    """The client whose silence or exit ends it."""
+    life: int = 0
+    actor: str | None = None
+    """Unlike `info.actor_name`, it is kept while a dead kernel's last output is being read."""
+    group: str | None = None
+    behind: list[str] = []
+    """Clients for whom a hibernated kernel has unread output."""
+    lost: str | None = None
+    """What a forced hibernation lost, until the user has been told."""
+    since: float = 0
+    """When it hibernated or died."""
+    story: list[tuple[float, str]] = []
+
+    @property
+    def id(self) -> str:
+        return self.info.id
+
+    @property
+    def state(self) -> State:
+        return self.info.state
+
+    def update(self, **changes: object) -> None:
+        self.info = replace(self.info, **changes)
+
+    def tell(self, now: float, text: str) -> None:
+        self.story.append((now, text))
+        del self.story[1 : -MAX_STORY + 1]
+
+
+class Registry:
+    def __init__(self) -> None:
+        self.records: dict[str, Record] = {}
+        self.living: dict[tuple[str, str], Record] = {}
+        self._dead: dict[str, Record] = {}
+        self._charged: dict[str, Resources] = {}
+        self._used: defaultdict[str, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
+        self._count: Counter[str] = Counter()
+
+    def add(self, record: Record, quota: Quota) -> None:
+        """A new or revived kernel, or one read back from disk. Nothing changes if this raises."""
+        key = (record.info.namespace, record.info.name)
+        if record.state != State.dead:
+            if key in self.living:
+                raise InvalidRequest(
+                    f"The name {key[1]!r} is in use in the namespace {key[0]!r}. Choose another, use that kernel "
+                    f"with raykernels.get({key[1]!r}), or end it with `raykernels stop {key[1]}`."
+                )
+            if record.state != State.hibernated:
+                self.charge(record, record.request.resources, quota)
+            self.living[key] = record
+            self._dead.pop(record.id, None)
+        else:
+            self._dead[record.id] = record
+        self.records[record.id] = record
+
+    def charge(self, record: Record, resources: Resources, quota: Quota) -> None:
+        """Count `resources` against the namespace, in place of what this kernel was charged before."""
+        namespace, before = record.info.namespace, self._charged.get(record.id)
+        used = self._used[namespace]
+        if before is None and quota.kernels is not None and self._count[namespace] >= quota.kernels:
+            raise QuotaExceeded(
+                f"The namespace {namespace!r} may run {quota.kernels} kernels, and runs {self._count[namespace]}. "
+                "See them with `raykernels ls`, and stop one."
+            )
+        for name, limit in quota.resources.items():
+            had, wanted = (before or {}).get(name, 0), resources.get(name, 0)
+            if wanted > had and used[name] - had + wanted > limit + EPSILON:
+                raise QuotaExceeded(
+                    f"The namespace {namespace!r} may hold {name}={format_amount(name, limit)}; its other kernels "
+                    f"hold {format_amount(name, max(0, round(used[name] - had, 4)))}, and the request is for "
+                    f"{format_amount(name, wanted)}. Ask for less, or stop a kernel."
+                )
+        self.refund(record)
+        self._charged[record.id] = resources
+        self._count[namespace] += 1
+        for name, amount in resources.items():
+            used[name] += amount
+
+    def refund(self, record: Record) -> None:
+        if (resources := self._charged.pop(record.id, None)) is not None:
+            self._count[record.info.namespace] -= 1
+            for name, amount in resources.items():
+                self._used[record.info.namespace][name] -= amount
+
+    def bury(self, record: Record, reason: str, now: float) -> list[Record]:
+        """Mark it dead. Returns the old records that are forgotten to make room for it."""
+        self.refund(record)
+        del self.living[record.info.namespace, record.info.name]
+        record.update(state=State.dead, reason=reason, reserved=False, actor_name=None, idle_since=None)
+        record.since = now
+        record.tell(now, f"Ended: {reason}.")
+        self._dead[record.id] = record
+        forgotten = []
+        while len(self._dead) > MAX_DEAD:
+            forgotten.append(self._dead.pop(next(iter(self._dead))))
+            del self.records[forgotten[-1].id]
+        return forgotten
+
+    def find(self, namespace: str, name: str) -> Record:
+        """By name or id; a dead one only if none lives."""
+        if record := self.living.get((namespace, name)):
+            return record
+        for record in (*filter(None, [self.records.get(name)]), *reversed(self._dead.values())):
+            if record.info.namespace == namespace and name in (record.id, record.info.name):
+                return record
+        names = sorted(known for space, known in self.living if space == namespace)
+        there = f"It has: {', '.join(names[:20])}." if names else "It has none; see all with `raykernels ls --all`."
+        raise KernelNotFound(f"There is no kernel {name!r} in the namespace {namespace!r}. {there}")

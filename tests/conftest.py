@@ -1,0 +1,64 @@
+import os
+import shutil
+import tempfile
+
+import pytest
+from support import RayCluster
+
+import raykernels
+
+SHARED_CONFIG = """
+park_after = 0
+
+[profiles.small]
+description = "Half a CPU"
+resources = { CPU = 0.5, memory = "512Mi" }
+max = { CPU = 1 }
+runtime_env = { env_vars = { FROM_PROFILE = "profile", DISPUTED = "profile" } }
+"""
+
+
+def pytest_configure(config):
+    """Nothing of the user's own reaches the tests, and nothing of theirs is touched."""
+    home = tempfile.mkdtemp(prefix="rk-user-")
+    config.add_cleanup(lambda: shutil.rmtree(home, ignore_errors=True))
+    for name in [name for name in os.environ if name.startswith(("RAYKERNELS_", "RAY_ADDRESS", "JUPYTERHUB_"))]:
+        if not name.startswith("RAYKERNELS_TEST_"):
+            del os.environ[name]
+    for name in ("RAYKERNELS_HOME", "JUPYTER_DATA_DIR", "JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"):
+        os.environ[name] = os.path.join(home, name.lower())
+        os.makedirs(os.environ[name])
+    os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=os.urandom(16).hex(), RAY_USAGE_STATS_ENABLED="0")
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """A head without CPUs, `a` (4 CPUs, 2 GPUs, 2 of `widget`) and `b` (4 CPUs). Its kernels never park."""
+    with RayCluster(cpus=0) as shared:
+        shared.add_node("a", 4, gpus=2, resources={"widget": 2})
+        shared.add_node("b", 4)
+        shared.up(SHARED_CONFIG)
+        os.environ["RAYKERNELS_CLUSTER"] = shared.address
+        yield shared
+        del os.environ["RAYKERNELS_CLUSTER"]
+
+
+@pytest.fixture
+def starter():
+    """`raykernels.start`, closing its kernels after the test. It needs `cluster=`."""
+    kernels = []
+
+    def start(*arguments, **options):
+        kernels.append(raykernels.start(*arguments, **options))
+        return kernels[-1]
+
+    yield start
+    for kernel in kernels:
+        kernel.close()
+
+
+@pytest.fixture
+def start(cluster, starter):
+    """The same, on the shared cluster."""
+    return starter

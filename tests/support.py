@@ -1,0 +1,196 @@
+"""Real Ray clusters for tests, and ways to wait on them."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+
+RAY = [sys.executable, "-m", "ray.scripts.scripts"]
+DRIVER = """
+import json, os, sys, traceback
+answers = os.fdopen(os.dup(1), "w")
+os.dup2(2, 1)
+import ray
+ray.init(sys.argv[1], logging_level="ERROR")
+for line in sys.stdin:
+    *before, last = json.loads(line).splitlines()
+    try:
+        exec("\\n".join(before))
+        answer = False, eval(last)
+    except Exception:
+        answer = True, traceback.format_exc()
+    print(json.dumps(answer, default=str), file=answers, flush=True)
+"""
+
+
+def until(condition, timeout=60, what=None):
+    """The first true value of `condition()`."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still not true after {timeout}s: {what or condition}"
+        time.sleep(0.03)
+    return value
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def cli(*arguments, check=True, env=None, **options):
+    command = [sys.executable, "-m", "raykernels", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, env={**os.environ, **(env or {})}, **options)
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def cli_json(*arguments, **options):
+    return json.loads(cli(*arguments, "--json", **options).stdout)
+
+
+def python(code, *, env=None, check=True, **options):
+    """Run a program in a process of its own."""
+    command = [sys.executable, "-c", textwrap.dedent(code)]
+    done = subprocess.run(command, capture_output=True, text=True, env={**os.environ, **(env or {})}, **options)
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def value(kernel, expression):
+    """Evaluate the last line of a cell to something that JSON can hold."""
+    *before, last = textwrap.dedent(expression).strip().splitlines()
+    code = "\n".join([*before, f"print(__import__('json').dumps({last}, default=str))"])
+    return json.loads(kernel.execute(code, timeout=120).raise_for_error().stdout.splitlines()[-1])
+
+
+class Node:
+    def __init__(self, process, name):
+        self.process, self.name = process, name
+        self.selector = {"name": name}
+
+    def kill(self):
+        """As a machine that loses power: only processes below the one that we started."""
+        with contextlib.suppress(psutil.Error):
+            family = [root := psutil.Process(self.process.pid), *root.children(recursive=True)]
+            for member in family:
+                with contextlib.suppress(psutil.Error):
+                    member.send_signal(signal.SIGKILL)
+        self.process.wait()
+
+
+class RayCluster:
+    """A head, and nodes added with `add_node`. Each node has the label `name`. Use it as a context manager.
+
+    It has a RAYKERNELS_HOME of its own: pass `cluster=it.address` to the API, and `env=it.env` to commands.
+    """
+
+    def __init__(self, cpus=2, *, client_port=None, env=None, **head):
+        self.folder = Path(tempfile.mkdtemp(prefix="rk-", dir="/tmp"))
+        port = free_port()
+        self.address = f"127.0.0.1:{port}"
+        self.env = {"RAYKERNELS_HOME": str(self.folder / "home"), "RAYKERNELS_CLUSTER": self.address}
+        self._env = {
+            **os.environ,
+            "RAYKERNELS_HOME": self.env["RAYKERNELS_HOME"],
+            "RAY_enable_worker_prestart": "0",
+            "RAY_prestart_worker_first_driver": "0",
+            **(env or {}),
+        }
+        self._env.pop("RAYKERNELS_CLUSTER", None)
+        self.nodes = {}
+        self._driver = None
+        arguments = ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={self.folder}/ray"]
+        arguments += [f"--ray-client-server-port={client_port or free_port()}", *head.pop("arguments", ())]
+        try:
+            self.head = self._start("head", cpus, arguments=arguments, **head)
+        except BaseException:
+            self.close()
+            raise
+
+    def add_node(self, name, cpus=2, *, arguments=(), **options):
+        """Options: gpus, memory, resources, labels, env, `prefix` (a command to run it under), more `arguments`."""
+        return self._start(name, cpus, arguments=[f"--address={self.address}", *arguments], **options)
+
+    def _start(
+        self, name, cpus, *, arguments, gpus=0, memory=4 * 2**30, resources=None, labels=None, env=None, prefix=()
+    ):
+        labels = ",".join(f"{key}={label}" for key, label in {"name": name, **(labels or {})}.items())
+        command = [*prefix, *RAY, "start", "--block", "--disable-usage-stats", "--node-ip-address=127.0.0.1"]
+        command += [f"--num-cpus={cpus}", f"--num-gpus={gpus}", f"--memory={memory}", f"--labels={labels}"]
+        command += [f"--resources={json.dumps(resources or {})}", f"--object-store-memory={200 * 2**20}"]
+        command += ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0", *arguments]
+        log = self.folder / f"{name}.log"
+        with log.open("w") as output:
+            process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env={**self._env, "PYTHONUNBUFFERED": "1", **(env or {})},
+                cwd=self.folder,
+                start_new_session=True,
+            )
+        node = self.nodes[name] = Node(process, name)
+        until(lambda: "Ray runtime started" in log.read_text() or process.poll() is not None, 120, f"{name} started")
+        assert process.poll() is None, log.read_text()
+        return node
+
+    def up(self, config=""):
+        """Put the service up, or change its config."""
+        (file := self.folder / "config.toml").write_text(textwrap.dedent(config))
+        return cli("up", "--config", file, env=self.env)
+
+    def ray(self, code):
+        """Run code in a Ray driver that stays, and return the value of its last line.
+
+        The tests' own process never initialises Ray: that would decide which cluster `start` finds.
+        """
+        if self._driver is None:
+            pipe = subprocess.PIPE
+            command = [sys.executable, "-c", DRIVER, self.address]
+            self._driver = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=self._env, cwd=self.folder)
+        print(json.dumps(textwrap.dedent(code).strip()), file=self._driver.stdin, flush=True)
+        failed, answer = json.loads(self._driver.stdout.readline())
+        assert not failed, answer
+        return answer
+
+    def free(self, resource):
+        return round(self.ray("ray.available_resources()").get(resource, 0), 4)
+
+    def pid_of(self, actor):
+        handle = f"ray.get_actor({actor!r}, namespace='raykernels')"
+        return self.ray(f"ray.get({handle}.__ray_call__.remote(lambda _: __import__('os').getpid()))")
+
+    def close(self):
+        if self._driver:
+            self._driver.kill()
+            self._driver.communicate()
+        for node in reversed(self.nodes.values()):
+            node.kill()
+        if kept := os.environ.get("RAYKERNELS_TEST_LOGS"):
+            shutil.copytree(self.folder / "ray/session_latest/logs", Path(kept, self.folder.name))
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.close()
