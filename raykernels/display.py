@@ -71,9 +71,13 @@ def report_text(report: Report) -> str:
 
 
 def result_html(result: Result) -> str:
-    """A cell's outputs. What the kernel sent as HTML or script is not passed on: its plain text is shown."""
-    count = "" if result.execution_count is None else f" {result.execution_count}"
-    return _box(f"Cell{count} {'finished' if result.ok else 'failed'}", "".join(map(_output, result.outputs)))
+    """A cell and its outputs. What the kernel sent as HTML or script is not passed on: its plain text is shown."""
+    return _box(_outcome(result), "".join([_block(_plain(result.code), "#8882"), *map(_output, result.outputs)]))
+
+
+def result_text(result: Result) -> str:
+    code = "".join(f">>> {line}\n" for line in _plain(result.code).splitlines())
+    return f"{_outcome(result)}\n{code}" + "".join(_text(output).rstrip("\n") + "\n" for output in result.outputs)
 
 
 def progress_html(what: str, done: int, total: int) -> str:
@@ -115,15 +119,30 @@ def _output(output: dict[str, Any]) -> str:
     for kind in ("image/png", "image/jpeg"):
         if isinstance(data.get(kind), str):
             return f'<img src="data:{kind};base64,{escape(data[kind])}" style="display:block;max-width:100%">'
-    failed = output["output_type"] == "error"
-    if failed:
-        text = "\n".join(output["traceback"]) or f"{output['ename']}: {output['evalue']}"
-    else:
-        text = output.get("text") or data.get("text/plain", "")
-    text = _ESCAPES.sub("", str(text))
+    alarming = output["output_type"] == "error" or output.get("name") == "stderr"
+    return _block(_text(output), "#e5534b22" if alarming else "none")
+
+
+def _outcome(result: Result) -> str:
+    count = "" if result.execution_count is None else f" {result.execution_count}"
+    return f"Cell{count} {'is running' if result.running else 'finished' if result.ok else 'failed'}"
+
+
+def _text(output: dict[str, Any]) -> str:
+    if output["output_type"] == "error":
+        return _plain("\n".join(output["traceback"]) or f"{output['ename']}: {output['evalue']}")
+    return _plain(str(output.get("text") or output.get("data", {}).get("text/plain", "")))
+
+
+def _plain(text: str) -> str:
+    """Without colours, what a progress bar has overwritten, or the middle of a flood."""
+    text = "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in _ESCAPES.sub("", text).split("\n"))
     if (extra := len(text) - _MOST_TEXT) > 0:
-        text = f"{text[: _MOST_TEXT // 2]}\n… {extra:,} more characters …\n{text[-_MOST_TEXT // 2 :]}"
-    tint = "#e5534b22" if failed or output.get("name") == "stderr" else "none"
+        return f"{text[: _MOST_TEXT // 2]}\n… {extra:,} more characters …\n{text[-_MOST_TEXT // 2 :]}"
+    return text
+
+
+def _block(text: str, tint: str) -> str:
     return f'<pre style="margin:0;padding:2px 4px;background:{tint};white-space:pre-wrap">{escape(text)}</pre>'
 
 

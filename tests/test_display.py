@@ -2,13 +2,14 @@ from __future__ import annotations
 
 import time
 from html.parser import HTMLParser
-from types import SimpleNamespace
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from raykernels import display
+from raykernels.client.result import Result
+from raykernels.errors import CellError
 from raykernels.model import KernelInfo, LinkInfo, Report, State, Usage
 
 HOSTILE = '</td><script>alert("$x$")</script>'
@@ -45,7 +46,7 @@ class Page(HTMLParser):
 
 
 def result(*outputs, ok=True):
-    return SimpleNamespace(ok=ok, execution_count=3, outputs=list(outputs))
+    return Result(HOSTILE, list(outputs), None if ok else CellError("E", "v", []), 3)
 
 
 def test_a_kernel_shows_its_node_grant_and_use():
@@ -95,9 +96,11 @@ def test_nothing_that_users_or_kernels_wrote_becomes_markup():
 def test_a_result_drops_terminal_colours_and_the_middle_of_a_flood():
     failed = {"output_type": "error", "ename": "E", "evalue": "v", "traceback": ["\x1b[0;31mE\x1b[0m: v"]}
     flood = {"output_type": "stream", "name": "stdout", "text": "first" + "x" * 10**6 + "last"}
-    title, printed, traceback = Page(display.result_html(result(flood, failed, ok=False))).texts
+    title, _, printed, traceback = Page(display.result_html(result(flood, failed, ok=False))).texts
     assert (title, traceback) == ("Cell 3 failed", "E: v")
     assert printed.startswith("first") and printed.endswith("last") and "980,009 more characters" in printed
+    bar = {"output_type": "stream", "name": "stderr", "text": "\r 1%\r100%\r\ndone"}
+    assert display.result_text(result(bar)) == f"Cell 3 finished\n>>> {HOSTILE}\n100%\ndone\n"
 
 
 def test_a_report_says_what_was_kept_and_what_was_not():

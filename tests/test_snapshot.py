@@ -9,6 +9,9 @@ from types import SimpleNamespace
 
 import pytest
 from local_kernel import LocalKernel
+from support import value
+
+from raykernels import StateLoss
 
 INSTALL = "__import__('raykernels.node.agent').node.agent.install(get_ipython().kernel)"
 
@@ -195,7 +198,7 @@ def wake(kernel, path):
 
 
 @pytest.mark.parametrize(
-    ("value", "reason"),
+    ("code", "reason"),
     [
         ("__import__('threading').Lock()", "cannot be pickled"),
         ("(x for x in 'ab')", "generator"),
@@ -207,8 +210,8 @@ def wake(kernel, path):
         ("(lambda f: lambda: f)(open('/dev/null'))", "open file"),
     ],
 )
-def test_what_would_be_lost_is_named_and_nothing_is_written(kernel, path, value, reason):
-    kernel.run(f"good = 1; bad = {value}; same = bad")
+def test_what_would_be_lost_is_named_and_nothing_is_written(kernel, path, code, reason):
+    kernel.run(f"good = 1; bad = {code}; same = bad")
     report = save(kernel, path)
     assert not report["written"] and set(report["skipped"]) == {"bad", "same"}
     assert reason in report["skipped"]["bad"]
@@ -372,3 +375,31 @@ def test_a_gpu_counts_as_used_while_any_process_holds_its_device(kernel):
 def test_an_unknown_request_is_answered(kernel):
     report = kernel.request("levitate")
     assert report["status"] == "error" and "'levitate'" in report["evalue"]
+
+
+def test_on_ray_references_and_orphans_would_be_lost_and_remote_definitions_survive(start):
+    kernel = start(num_cpus=0.1)
+    pid = value(
+        kernel,
+        """
+        import os, ray
+        ray.init(logging_level="ERROR")
+        @ray.remote(num_cpus=0)
+        def double(x): return 2 * x
+        @ray.remote(num_cpus=0)
+        class Counter:
+            def get(self): return 7
+        refs, actor = {"nested": [double.remote(1)]}, Counter.remote()
+        ray.get([*refs["nested"], actor.get.remote()])
+        int(os.popen("setsid sleep 1000 >/dev/null & echo $!").read())
+        """,
+    )
+    with pytest.raises(StateLoss) as loss:
+        kernel.hibernate()
+    assert loss.value.skipped == {
+        "refs": "it is or holds a Ray object reference",
+        "actor": "it is or holds a Ray actor handle",
+        f"process {pid}": "sleep is still running",
+    }
+    assert {"double", "Counter"} <= set(kernel.hibernate(force=True).saved)
+    assert value(kernel, "a = Counter.remote()\nray.get([double.remote(2), a.get.remote()])") == [4, 7]

@@ -16,7 +16,8 @@ from ..units import format_size
 from ..wire.session import Channel
 
 if TYPE_CHECKING:
-    from .bridge import Bridge, Conversation
+    from .bridge import Bridge
+    from .traffic import Conversation
 
 Progress = Callable[[int, int], None]
 """Told the bytes that have arrived, and the total."""

@@ -6,7 +6,7 @@ import functools
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .commands import Notebook
+    from .notebook import Notebook
 
 
 def register(shell: Any) -> None:
@@ -15,7 +15,7 @@ def register(shell: Any) -> None:
 
     @functools.cache
     def notebook() -> Notebook:
-        from .commands import Notebook
+        from .notebook import Notebook
 
         return Notebook(shell)
 
@@ -29,10 +29,14 @@ def register(shell: Any) -> None:
             Run the cell on the current kernel, or on NAME. -i sends a variable first; -o fetches one afterwards.
         """
         __tracebackhide__ = True
-        return notebook().run(line, cell)
+        from . import commands
+
+        return commands.run(notebook(), line, cell)
 
     def complete(_: Any, event: Any) -> list[str]:
-        return notebook().complete(event.text_until_cursor)
+        from . import commands
+
+        return commands.complete(notebook(), event.text_until_cursor)
 
     shell.register_magic_function(raykernel, "line_cell")
     for magic in ("%raykernel", "%%raykernel"):

@@ -23,7 +23,7 @@ _HELPER_PACKAGES = ("raykernels", "ipykernel", "IPython", "zmq", "debugpy", "pyd
 
 def unfinished(namespace: dict[str, Any]) -> dict[str, str]:
     """The work that would end with this process, each with a description."""
-    return dict([*_processes(), *_threads(), *_tasks(namespace)])
+    return dict([*_processes(), *_threads(), *_tasks(namespace), *_kernels()])
 
 
 def gpu_used() -> bool:
@@ -55,7 +55,7 @@ def _processes() -> Iterator[tuple[str, str]]:
 
 def _is_helper(process: psutil.Process) -> bool:
     command = " ".join(process.cmdline())
-    if "debugpy/adapter" in command:
+    if "debugpy/adapter" in command or "client.mourner" in command:
         return True
     # What a fork server forks has the same command line.
     return process.ppid() == os.getpid() and any(helper in command for helper in _HELPER_COMMANDS)
@@ -80,3 +80,9 @@ def _tasks(namespace: dict[str, Any]) -> Iterator[tuple[str, str]]:
         frame = getattr(task.get_coro(), "cr_frame", None)
         if frame is not None and frame.f_globals is namespace:
             yield f"task {task.get_name()}", f"{frame.f_code.co_name}() is still running"
+
+
+def _kernels() -> Iterator[tuple[str, str]]:
+    for kernel in list(getattr(sys.modules.get("raykernels.client.kernel"), "_open", ())):
+        if kernel._bridge.owned and not kernel._bridge.error:
+            yield f"kernel {kernel.name}", "this kernel started it, and it would end; detach or stop it"

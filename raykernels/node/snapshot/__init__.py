@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import pickle
 import re
 import sys
 import tempfile
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 _OWN = re.compile(r"__(name|doc|package|loader|spec|builtins?|warningregistry)__")
 _IPYTHONS = re.compile(r"_{1,3}|_i{1,3}|_i?\d+|_[iod]h|In|Out|exit|quit|open|get_ipython")
+_UNCOUNTED = 2**19  # of history, settings and local modules, so that a small limit is one on variables
 _RESULT = re.compile(r"Out\[(\d+)\]")
 
 
@@ -43,13 +45,14 @@ def save(shell: Any, baseline: Baseline, path: str, max_size: int | None = None,
 
     size = None
     with _quietly():
-        while drop(survey(entries, max_size)) and not refused():
+        around = surroundings.capture(shell, baseline, entries.values())
+        reserved = max(len(pickle.dumps(around)) - _UNCOUNTED, 0)
+        while drop(survey(entries, max_size, reserved=reserved)) and not refused():
             pass
         if not any(WIDGET in reason for reason in skipped.values()):
             skipped |= _controls()
         while size is None and not refused():
             in_namespace = [name for name in entries if not _RESULT.fullmatch(name)]
-            around = surroundings.capture(shell, baseline, entries.values())
             with _draft(path) as (file, draft):
                 archive.write(file, entries, in_namespace, around)
                 file.flush()

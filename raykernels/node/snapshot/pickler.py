@@ -60,10 +60,11 @@ class Pickler(cloudpickle.Pickler):
         write: Callable[[Any], object],
         values: Iterable[Any],
         limit: float | None = None,
+        reserved: int = 0,
         broken: Mapping[int, str] | None = None,
     ) -> None:
         # The callbacks must not refer to the pickler: a cycle would keep every pickled object alive.
-        self._tally = tally = _Tally(write, limit)
+        self._tally = tally = _Tally(write, limit, reserved)
         super().__init__(tally, 5, tally.keep_inline)
         self.buffers = tally.buffers
         self._broken = broken or {}
@@ -104,14 +105,14 @@ class Pickler(cloudpickle.Pickler):
 
 
 def survey(
-    entries: Mapping[str, Any], limit: float | None = None, broken: Mapping[int, str] | None = None
+    entries: Mapping[str, Any], limit: float | None = None, reserved: int = 0, broken: Mapping[int, str] | None = None
 ) -> dict[str, str]:
     """Why each entry that cannot be pickled cannot. Sizes are exact only if the answer is empty."""
     failures = {}
     pickler = None
     for name, value in entries.items():
         try:
-            pickler = pickler or Pickler(id, entries.values(), limit, broken)
+            pickler = pickler or Pickler(id, entries.values(), limit, reserved, broken)
             pickler.dump(value)
         except (Exception, SystemExit) as error:
             failures[name] = str(error) if isinstance(error, Refused) else f"it cannot be pickled ({explain(error)})"
@@ -120,8 +121,8 @@ def survey(
 
 
 class _Tally:
-    def __init__(self, write: Callable[[Any], object], limit: float | None) -> None:
-        self._write, self._limit, self._size = write, limit, 0
+    def __init__(self, write: Callable[[Any], object], limit: float | None, reserved: int) -> None:
+        self._write, self._limit, self._size = write, limit, reserved
         self.buffers: list[memoryview] = []
 
     def write(self, data: Any) -> None:

@@ -1,0 +1,312 @@
+"""The commands of `%raykernel`, and `%%raykernel`."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import click
+from IPython.core.error import UsageError
+
+from .. import display
+from ..errors import CellError, InvalidRequest, RayKernelsError, StateLoss
+from ..node import own
+from ..units import format_resources
+from ..wire import ops
+from .notebook import Notebook, show
+from .options import resource_options, start_options, to_arguments
+
+if TYPE_CHECKING:
+    from ..client.kernel import Kernel
+
+_HELP = {"help_option_names": ["-h", "--help"], "terminal_width": 100, "max_content_width": 100}
+
+_name = click.argument("name", required=False)
+_kernel = click.option("-k", "--kernel", "name", metavar="NAME", help="Another kernel than the current one.")
+_namespace = click.option("--namespace", help="Another namespace than your own.")
+_cluster = click.option("--cluster", help="A saved cluster's name, or a Ray address.")
+_variables = click.argument("variables", nargs=-1, required=True, metavar="VAR...")
+
+
+def run(notebook: Notebook, line: str, cell: str | None) -> Any:
+    """Our own errors become one line. A cell's exception keeps its traceback."""
+    __tracebackhide__ = True
+    command, name = (commands, "%raykernel") if cell is None else (cell_command, "%%raykernel")
+    try:
+        words = _split(line) or ([] if cell is not None else ["--help"])
+        with command.make_context(name, words, obj=notebook) as context:
+            if cell is None:
+                return command.invoke(context)
+        return _run_cell(notebook, cell, **context.params)
+    except click.exceptions.Exit:
+        return None
+    except click.UsageError as error:
+        path = error.ctx.command_path if error.ctx else name
+        raise UsageError(f"{error.format_message()} See `{path} --help`.") from None
+    except CellError:
+        raise
+    except RayKernelsError as error:
+        text = str(error).replace("force=True", "--force") if isinstance(error, StateLoss) else str(error)
+        raise UsageError(text) from None
+
+
+def _split(line: str) -> list[str]:
+    try:
+        # Only a `#` that begins a word outside quotes begins a comment.
+        code = re.match(r"""(?:"[^"]*"|'[^']*'|\S#|[^#])*""", line)
+        return shlex.split(code[0] if code else line)
+    except ValueError as error:
+        raise InvalidRequest(f"{error} in {line!r}.") from None
+
+
+def _names(given: Iterable[str]) -> list[str]:
+    return [name for group in given for name in group.split(",") if name]
+
+
+@click.command(context_settings=_HELP)
+@_name
+@click.option("-i", "--input", "inputs", multiple=True, metavar="VAR", help="Send this variable first.")
+@click.option("-o", "--output", "outputs", multiple=True, metavar="VAR", help="Fetch this one if the cell succeeds.")
+def cell_command(**_: Any) -> None:
+    """Run the cell on the current Ray kernel, or on NAME. -i and -o may be repeated, or list names: -i x,y."""
+
+
+def _run_cell(notebook: Notebook, cell: str, name: str | None, inputs: list[str], outputs: list[str]) -> Any:
+    __tracebackhide__ = True
+    mirror = notebook.find(name)
+    if mirror is None:
+        return notebook.run_here(cell)
+    from ..client.objects import check_variable
+
+    for variable in _names(outputs):  # before a long cell, not after it
+        check_variable(variable)
+    notebook.push(mirror, _names(inputs))
+    mirror.run(cell)
+    notebook.pull(mirror, _names(outputs))
+    return None
+
+
+@click.group(context_settings=_HELP)
+def commands() -> None:
+    """Work with kernels on a Ray cluster. `%%raykernel` runs a cell on one.
+
+    A command without a NAME is about the current kernel: the last one started or chosen with `use`, or else the
+    Ray kernel that this notebook runs on.
+    """
+
+
+commands.list_commands = lambda ctx: list(commands.commands)  # type: ignore[method-assign]
+
+
+def _command(function: Callable[..., Any]) -> click.Command:
+    return commands.command(function.__name__)(click.pass_obj(function))
+
+
+@_command
+@click.argument("given_name", required=False, metavar="[NAME]")
+@start_options
+def start(notebook: Notebook, given_name: str | None, **values: Any) -> Kernel:
+    """Start a kernel and make it the current one.
+
+    It sees this notebook's folder, and ends with this notebook's kernel unless it is detached.
+    """
+    from ..client.api import start
+
+    options = {key: value for key, value in to_arguments(values).items() if value is not None}
+    if given_name and options.setdefault("name", given_name) != given_name:
+        raise InvalidRequest(f"The kernel has two names, {given_name!r} and {options['name']!r}. Give one.")
+    options.setdefault("workdir", os.getcwd())
+    if hasattr(notebook.shell, "kernel"):
+        options.setdefault("grace", "24h")  # A laptop sleeps.
+    # Running the notebook again from the top finds the kernel that this line started.
+    mirror = notebook.mirrors.get(options.get("name", ""))
+    if mirror and mirror.alive and mirror.options == options:
+        print(f"{mirror.kernel.name} is already running, and keeps its variables.")
+    else:
+        mirror = notebook.adopt(start(**options))
+        mirror.options = options
+    notebook.current = mirror
+    return mirror.kernel
+
+
+@_command
+@_namespace
+@click.option("-A", "--all", "everyone", is_flag=True, help="Every namespace that you may see.")
+@_cluster
+def ls(notebook: Notebook, namespace: str | None, everyone: bool, cluster: str | None) -> None:
+    """List the living kernels."""
+    from ..client.api import list_kernels
+
+    infos = list_kernels("*" if everyone else namespace, cluster=cluster)
+    show(display.listing_text(infos), display.listing_html(infos))
+
+
+@_command
+@click.argument("name")
+@_namespace
+@_cluster
+def use(notebook: Notebook, name: str, namespace: str | None, cluster: str | None) -> Kernel | None:
+    """Make a living kernel the current one.
+
+    This does not take it over: a kernel that was started elsewhere does not end with this notebook.
+    """
+    notebook.current = mirror = notebook.find(name, namespace, cluster)
+    if mirror is None:
+        print(f"{name} is the kernel that this notebook runs on.")
+    return mirror.kernel if mirror else None
+
+
+@_command
+@_name
+def status(notebook: Notebook, name: str | None) -> None:
+    """Show a kernel's state, node, grant and use."""
+    mirror = notebook.find(name)
+    info = mirror.kernel.info() if mirror else own.ask(ops.Describe())
+    show(display.info_text(info), display.info_html(info))
+
+
+@_command
+@_name
+def stop(notebook: Notebook, name: str | None) -> None:
+    """End a kernel."""
+    if mirror := notebook.find(name):
+        mirror.kernel.close()
+        mirror.close_widgets()
+        print(f"Stopped {mirror.kernel.name}.")
+    else:
+        own.ask(ops.Stop())
+        print("This kernel ends with the cell.")
+
+
+@_command
+@_name
+def restart(notebook: Notebook, name: str | None) -> None:
+    """Restart a kernel, which clears its variables."""
+    if mirror := notebook.find(name):
+        mirror.kernel.restart()
+        mirror.close_widgets()
+        print(f"Restarted {mirror.kernel.name}.")
+    else:
+        own.ask(ops.Restart())
+        print("This kernel restarts when the cell ends.")
+
+
+@_command
+@_name
+@resource_options
+@click.option("--force", is_flag=True, help="If it must move, go on without the variables that cannot.")
+def resize(notebook: Notebook, name: str | None, force: bool, **values: Any) -> None:
+    """Change a kernel's resources, and keep its variables.
+
+    What is not named stays as it is, and zero gives a resource up. The kernel moves to another node if it must.
+    """
+    from ..client import arguments
+
+    given = to_arguments(values)
+    wanted = arguments.resources_of(*(given.get(key) for key in ("resources", "num_cpus", "num_gpus", "memory")))
+    selector = given.get("label_selector") or None
+    if not wanted and not selector:
+        raise InvalidRequest("Say what to change, as in `%raykernel resize --gpus 1`.")
+    if mirror := notebook.find(name):
+        report = mirror.kernel.resize(wanted, label_selector=selector, force=force)
+        if report.moved:
+            mirror.close_widgets()
+        show(display.report_text(report), display.report_html(report))
+    else:
+        own.ask(ops.Resize(wanted, selector, force, after_cell=True))
+        print(f"This kernel changes {f'to {format_resources(wanted)}' if wanted else 'node'} when the cell ends.")
+
+
+@_command
+@_name
+def detach(notebook: Notebook, name: str | None) -> None:
+    """Let a kernel outlive this notebook."""
+    if mirror := notebook.find(name):
+        mirror.kernel.detach()
+        name = mirror.kernel.name
+    else:
+        own.ask(ops.Detach())
+        name = own.ask(ops.Describe()).name
+    print(f"{name} now runs until it is stopped. `%raykernel use {name}` finds it again.")
+
+
+@_command
+@_variables
+@_kernel
+def push(notebook: Notebook, variables: list[str], name: str | None) -> None:
+    """Copy variables to a kernel."""
+    notebook.push(notebook.other(name, "send"), _names(variables))
+
+
+@_command
+@_variables
+@_kernel
+def pull(notebook: Notebook, variables: list[str], name: str | None) -> None:
+    """Copy variables from a kernel."""
+    notebook.pull(notebook.other(name, "fetch"), _names(variables))
+
+
+@_command
+@click.argument("port", type=click.IntRange(1, 65535))
+@click.option("--local-port", type=click.IntRange(0, 65535), default=0, help="The port here. By default a free one.")
+@_kernel
+def forward(notebook: Notebook, port: int, local_port: int, name: str | None) -> str:
+    """Give a local address to a server that a kernel started."""
+    if mirror := notebook.find(name):
+        return mirror.kernel.forward(port, local_port)
+    me = own.ask(ops.Describe())
+    raise InvalidRequest(
+        "This cell runs on the cluster, and cannot open a port on your machine. In a terminal there, run "
+        f"`raykernels forward {me.name} {port} --namespace {me.namespace}`."
+    )
+
+
+@_command
+@_name
+@click.option("-n", "--cells", type=click.IntRange(1), default=5, show_default=True, help="How many cells.")
+def logs(notebook: Notebook, name: str | None, cells: int) -> None:
+    """Show a kernel's last cells and what they printed, also while nobody was attached."""
+    from ..client.kernel import result_of
+
+    mirror = notebook.find(name)
+    results = mirror.kernel.outputs() if mirror else [result_of(c) for c in own.ask(ops.History()) if not c.running]
+    for result in results[-cells:]:
+        show(display.result_text(result), display.result_html(result))
+    if not results:
+        print("No cell has run yet.")
+
+
+@_command
+@_cluster
+def doctor(notebook: Notebook, cluster: str | None) -> None:
+    """Check the cluster's health for kernels, shared memory included."""
+    from ..client.doctor import diagnose
+
+    diagnosis = diagnose(cluster)
+    show(str(diagnosis), diagnosis._repr_html_())
+
+
+def complete(notebook: Notebook, line: str) -> list[str]:
+    """From what the notebook already knows, so that a Tab never waits for the cluster."""
+    magic, *words, last = [*line.split(), *([""] if line[-1:].isspace() else [])] if " " in line else [line, ""]
+    command: click.Command | None = cell_command
+    if not magic.startswith("%%"):
+        if not words:
+            return list(commands.commands)
+        command = commands.commands.get(words[0])
+    if command is None:
+        return []
+    if last.startswith("-"):
+        return [flag for parameter in command.params for flag in parameter.opts if flag.startswith("-")] + ["--help"]
+    previous = words[-1] if words else ""
+    for parameter in command.params:
+        if previous in parameter.opts and isinstance(parameter.type, click.Choice):
+            return list(parameter.type.choices)
+    if previous not in ("-k", "--kernel") and (
+        command in (push, pull) or (command is cell_command and previous[:1] == "-")
+    ):
+        return [name for name in notebook.shell.user_ns if name not in notebook.shell.user_ns_hidden]
+    return [name for name, mirror in notebook.mirrors.items() if mirror.alive]
