@@ -8,6 +8,8 @@ version = re.findall(r'^__version__ = "(.+)"', (here / "raykernels/__init__.py")
 
 extras = {
     "lab": ["jupyterlab>=4.2", "nbclient>=0.10"],
+    "gateway": ["jupyter_server>=2.14", "jupyterhub>=5"],
+    "kuberay": ["lightkube>=0.17", "PyYAML>=6"],
     "bench": ["matplotlib>=3.7"],
 }
 extras["test"] = [
@@ -19,6 +21,7 @@ extras["test"] = [
     "pandas",
     "papermill",
     "playwright",
+    "pyarrow",
     "pytest",
     "pytest-timeout",
     "tqdm",
@@ -56,6 +59,7 @@ setup(
     extras_require=extras,
     entry_points={
         "console_scripts": ["raykernels = raykernels.cli:main"],
+        "raykernels.commands": ["kube = raykernels.kuberay.cli:kube"],
         "jupyter_client.kernel_provisioners": ["raykernels = raykernels.jupyter.provisioner:RayProvisioner"],
     },
 )
