@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import statistics
 import subprocess
 import time
@@ -18,8 +19,14 @@ from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import KernelManager
 from msgspec import Struct
 
-from ..client import api
+from ..client import api, clusters
 from ..client.kernel import Kernel
+from ..config import Config
+from ..errors import InvalidRequest
+
+OURS, LOCAL = "raykernels", "local kernel"
+SLIVER = 0.01
+"""The CPUs of a kernel that must fit beside many others."""
 
 
 class Figure(Struct, frozen=True):
@@ -46,14 +53,20 @@ class Row(Struct, frozen=True):
     baseline: Figure
     ratio: float
     meaning: str
+    target: str = ""
+    """For the ratio, such as "10 or more"."""
 
 
-def times_less(measure: str, unit: str, ours: Figure, baseline: Figure, meaning: str = "times faster") -> Row:
-    return Row(measure, unit, ours, baseline, baseline.median / ours.median, meaning)
+def times_less(
+    measure: str, unit: str, ours: Figure, baseline: Figure, meaning: str = "times faster", target: str = ""
+) -> Row:
+    return Row(measure, unit, ours, baseline, baseline.median / ours.median, meaning, target)
 
 
-def times_as_much(measure: str, unit: str, ours: Figure, baseline: Figure, meaning: str = "times as long") -> Row:
-    return Row(measure, unit, ours, baseline, ours.median / baseline.median, meaning)
+def times_as_much(
+    measure: str, unit: str, ours: Figure, baseline: Figure, meaning: str = "times as long", target: str = ""
+) -> Row:
+    return Row(measure, unit, ours, baseline, ours.median / baseline.median, meaning, target)
 
 
 @dataclass
@@ -63,9 +76,34 @@ class Bench:
     cluster: str | None = None
     runs: int = 10
     progress: Callable[[str, int, int], None] = field(default=lambda what, done, total: None)
+    owned: bool = False
+    """The cluster was started for this run, so its config may be changed."""
+    notes: list[str] = field(default_factory=list)
+    """What was left out, and why."""
 
     def start(self, **arguments: Any) -> Kernel:
         return api.start(cluster=self.cluster, **arguments)
+
+    @contextlib.contextmanager
+    def configured(self, config: Config) -> Iterator[None]:
+        if not self.owned:
+            raise InvalidRequest(
+                "This benchmark changes the cluster's config, so it runs only on a cluster of its own. "
+                "Give `--address embedded`."
+            )
+        clusters.up(clusters.find(self.cluster), config)
+        yield
+        clusters.up(clusters.find(self.cluster), Config())
+
+    def has(self, what: str, *modules: str) -> bool:
+        """Whether both sides can import `modules`. If not, a note says that `what` is left out."""
+        with self.start(num_cpus=SLIVER) as kernel:
+            for module in modules:
+                there = kernel.execute(f"import importlib.util; importlib.util.find_spec({module!r})").text
+                if not there or not importlib.util.find_spec(module):
+                    self.notes.append(f"{what}: left out, for it needs {module} here and on the cluster.")
+                    return False
+        return True
 
     def interleave(
         self, what: str, trials: Mapping[str, Callable[[], float]], runs: int | None = None
@@ -98,22 +136,45 @@ def run_cell(client: BlockingKernelClient, code: str, timeout: float = 120) -> f
 
 
 @contextlib.contextmanager
-def connected(manager: KernelManager) -> Iterator[BlockingKernelClient]:
-    """Start the manager's kernel, and shut it down afterwards."""
-    manager.start_kernel(stderr=subprocess.DEVNULL)
-    client = manager.blocking_client()
+def client_of(connection: Mapping[str, Any] | str) -> Iterator[BlockingKernelClient]:
+    """The one client that every kernel is measured with. `connection` is a connection file, or what one holds."""
+    client = BlockingKernelClient()
+    if isinstance(connection, str):
+        client.load_connection_file(connection)
+    else:
+        client.load_connection_info(dict(connection))
     # With ZMQ's default of 100 ms, a client that dials before the kernel listens would flatter us.
     client.context.setsockopt(zmq.RECONNECT_IVL, 5)
-    client.start_channels(hb=False)
     try:
+        client.start_channels(hb=False)
+        client.get_iopub_msg(timeout=300)  # the welcome: from here on, no output is missed
         yield client
     finally:
         client.stop_channels()
-        manager.shutdown_kernel(now=True)
+
+
+@contextlib.contextmanager
+def running(manager: KernelManager, **options: Any) -> Iterator[KernelManager]:
+    """Start the manager's kernel, and shut it down afterwards."""
+    manager.start_kernel(stderr=subprocess.DEVNULL, **options)
+    try:
+        yield manager
+    finally:
+        manager.shutdown_kernel(now=not manager.kernel_spec.metadata.get("raykernels"))  # type: ignore[union-attr]
+
+
+@contextlib.contextmanager
+def connected(manager: KernelManager) -> Iterator[BlockingKernelClient]:
+    with running(manager), client_of(manager.get_connection_info()) as client:
+        yield client
+
+
+def manager_of(spec: Mapping[str, Any]) -> KernelManager:
+    manager = KernelManager()
+    manager._kernel_spec = KernelSpec(**spec)
+    return manager
 
 
 def local_manager() -> KernelManager:
     """Of a plain ipykernel in this Python, whatever kernelspecs are installed."""
-    manager = KernelManager()
-    manager._kernel_spec = KernelSpec(**get_kernel_dict())
-    return manager
+    return manager_of(get_kernel_dict())
