@@ -143,6 +143,7 @@ class FilesOpen(Op[Opened], frozen=True):
     """Find the client's `folder` on the node, or else make its mirror, at the path `place` within scratch."""
 
     folder: str
+    """Empty to have a mirror in any case."""
     place: str
     probe: str | None
     """A file that the client has just put in the folder."""

@@ -159,8 +159,8 @@ class Mirror:
                 self._outgoing.update(path for path, stamp in changes.stamps.items() if self._differs(path, stamp))
                 if self._rules is None or self._rules.texts != self._index.rules.texts:
                     await self._list_both()
+                self._died = False
                 if self._following is None or self._following.done():
-                    self._died = False
                     self._following = self._spawn(self._follow())
                 due = set(self._outgoing)
                 large = await self._reconciler.settle(due)
@@ -231,9 +231,10 @@ class Mirror:
     async def _follow(self) -> None:
         rest = 0.0
         while not self._died:
-            self._resting = True
-            await within(rest, self._hurry)
-            self._resting = False
+            if rest:
+                self._resting = True
+                await within(rest, self._hurry)
+                self._resting = False
             if self._rules is None and not self._closing:
                 self._hurry.clear()  # or a lasting failure would be retried without rest
             last, rest = self._closing, min(max(2 * rest, 1), 60)
@@ -246,9 +247,11 @@ class Mirror:
                     await self._wait()
                 last, began, hurried = self._closing, time.monotonic(), self._hurry.is_set()
                 self._hurry.clear()
-                await self._pull(hurried)
-                # A kernel that writes without pause gets a quarter of the link's time.
-                rest = 1 if self._incoming else min(max(0.1, 3 * (time.monotonic() - began)), 10)
+                if await self._pull(hurried):
+                    # A kernel that writes without pause gets a quarter of the link's time.
+                    rest = min(max(1 if self._incoming else 0.1, 3 * (time.monotonic() - began)), 10)
+                else:
+                    rest = 0
             if last:
                 with contextlib.suppress(RayKernelsError):
                     await self._there.call(wire.FilesUnwatch(self._watch))
@@ -269,7 +272,8 @@ class Mirror:
             waiting, self._waiting = self._waiting, None
             waiting.result()
 
-    async def _pull(self, everything: bool) -> None:
+    async def _pull(self, everything: bool) -> bool:
+        """Returns whether the kernel had changed anything."""
         async with self._pulling:
             async with self._hearing:
                 self._heard(changes := await self._changes())
@@ -280,6 +284,7 @@ class Mirror:
             for path in due:
                 del self._incoming[path]
             await self._reconciler.settle(due)
+            return bool(due or self._incoming)
 
 
 def _within(inner: Path, folder: Path) -> str | None:

@@ -33,7 +33,7 @@ class Notices:
         if not (new := self._new("not sent", {path: why for path, why in left.items() if why not in _EXPECTED})):
             return
         text = f"Not sent to the kernel: {self._some(new)}."
-        if path := next((path for path, why in new.items() if why not in (sync.SPECIAL, sync.MISNAMED)), None):
+        if path := _copyable(new):
             text += f" To send one, in the notebook's folder: `{self._cp(_local(path), f'{self._kernel()}:{path}')}`."
         if sync.GIT_RULES in new.values():
             text += f" A line `!PATH` in {sync.OWN_RULES} keeps an ignored path in sync."
@@ -43,11 +43,11 @@ class Notices:
 
     def not_fetched(self, left: Mapping[str, str], root: str) -> None:
         if new := self._new("not fetched", {path: why for path, why in left.items() if why != sync.HIDDEN}):
-            path = next(iter(new))
-            self.tell(
-                f"Staying on the node, in {root}: {self._some(new)}. "
-                f"To fetch one: `{self._cp(f'{self._kernel()}:{path}', _local(path))}`."
-            )
+            text = f"Staying on the node, in {root}: {self._some(new)}."
+            if path := _copyable(new):
+                command = self._cp(f"{self._kernel()}:{path}", _local(path))
+                text += f" To fetch one, in the notebook's folder: `{command}`."
+            self.tell(text)
 
     def failed(self, problems: Mapping[str, str]) -> None:
         if new := self._new("failed", problems):
@@ -89,6 +89,10 @@ class Notices:
 
     def _cp(self, source: str, target: str) -> str:
         return _shown(shlex.join(["raykernels", "cp", source, target]))
+
+
+def _copyable(reasons: Mapping[str, str]) -> str | None:
+    return next((path for path, why in reasons.items() if why not in (sync.SPECIAL, sync.MISNAMED)), None)
 
 
 def _prominence(path: str) -> tuple[int, str]:

@@ -17,13 +17,16 @@ from .ledger import place_of
 from .mirror import Mirror
 from .notices import Notices
 
+ALWAYS = "RAYKERNELS_SYNC_ALWAYS"
+"""At 1, a folder is mirrored even to a node that has it."""
+
 
 class Workdir:
     def __init__(self, remote: Remote, folder: Path, notice: Callable[[str], None]) -> None:
         self.kernel_name: Callable[[], str] = lambda: "KERNEL"
         """For the commands that notices suggest."""
         self._remote, self._folder = remote, folder.expanduser().resolve()
-        self._limits = _limits()
+        self._limits, self._may_share = _limits(), os.environ.get(ALWAYS) != "1"
         self._notices = Notices(notice, self._limits, lambda: self.kernel_name())
         self._mirror: Mirror | None = None
         self._opening = 0
@@ -37,7 +40,8 @@ class Workdir:
         try:
             place = place_of(folder)
             with _probe(folder) as probe:
-                opened = await self._remote.call(FilesOpen(str(folder), place, probe, identity(folder)))
+                shared = str(folder) if self._may_share else ""
+                opened = await self._remote.call(FilesOpen(shared, place, probe, identity(folder)))
             if opened.mirror and opening == self._opening:
                 self._mirror = Mirror(self._remote, folder, opened.root, opened.mirror, self._limits, self._notices)
         except OSError as error:

@@ -1,0 +1,146 @@
+"""A notebook's folder on real Ray nodes that cannot see it, nor each other's scratch."""
+
+import os
+import random
+import subprocess
+import threading
+from pathlib import Path
+
+import pytest
+from jupyter_client.manager import KernelManager
+from support import RayCluster, cli, cli_json, until, value
+
+import raykernels
+
+UNSHARE = ["unshare", "--mount", *(["--map-root-user"] if os.getuid() else [])]
+
+
+@pytest.fixture(scope="module")
+def projects(tmp_path_factory):
+    return tmp_path_factory.mktemp("projects")
+
+
+@pytest.fixture(scope="module")
+def blind(projects, tmp_path_factory):
+    if subprocess.run([*UNSHARE, "true"], capture_output=True).returncode:
+        pytest.skip("needs mount namespaces")
+    scratch = tmp_path_factory.mktemp("scratch")
+    hide = 'mount -t tmpfs none "$1" && mount -t tmpfs none "$2" && shift 2 && exec "$@"'
+    prefix = [*UNSHARE, "sh", "-c", hide, "sh", str(projects), str(scratch)]
+    with RayCluster(cpus=4, prefix=prefix) as cluster:
+        cluster.add_node("other", 4, prefix=prefix)
+        cluster.up(f"scratch_dir = '{scratch}'\n[pool]\nspares = 1")
+        yield cluster
+
+
+@pytest.fixture
+def folder(projects, request):
+    folder = projects / request.node.name[:30] / "analysis"
+    folder.mkdir(parents=True)
+    (folder / "data.csv").write_text("a,b\n1,2\n")
+    (folder / "helpers.py").write_text("class Box:\n    pass\ndef answer():\n    return 1\n")
+    return folder
+
+
+@pytest.fixture
+def start_in(blind, folder, starter):
+    return lambda **more: starter(workdir=folder, cluster=blind.address, label_selector={"name": "head"}, **more)
+
+
+def test_a_notebook_in_a_subfolder_reads_the_file_beside_it(blind, folder):
+    cli("install", "blind", "--user", "--cluster", blind.address, env={"RAYKERNELS_CLUSTER": blind.address})
+    manager = KernelManager(kernel_name="blind")
+    manager.start_kernel(cwd=str(folder), env={**os.environ, "JPY_SESSION_NAME": str(folder / "notebook.ipynb")})
+    client, printed = manager.blocking_client(), []
+    client.start_channels()
+    try:
+        client.wait_for_ready(120)
+        code = f"import os; print(open('data.csv').read().split(), os.path.exists({str(folder)!r}))"
+        client.execute_interactive(code + "; open('out.txt', 'w').close()", timeout=120, output_hook=printed.append)
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel()
+    assert "".join(message["content"].get("text", "") for message in printed) == "['a,b', '1,2'] False\n"
+    assert (folder / "out.txt").exists()
+
+
+def test_edits_reach_autoreload_and_outputs_return_during_a_cell(start_in, folder):
+    kernel = start_in()
+    kernel.execute("%load_ext autoreload\n%autoreload 2\nimport helpers, os, time").raise_for_error()
+    for answer in (2, 3):
+        (folder / "helpers.py").write_text(f"def answer():\n    return {answer}\n")
+        assert kernel.execute("helpers.answer()").text == str(answer)
+
+    code = "log = open('log.txt', 'w')\nwhile True: print('step', file=log, flush=True); time.sleep(0.01)"
+    cell = threading.Thread(target=kernel.execute, args=[code])
+    cell.start()
+    until(lambda: (folder / "log.txt").exists() and (folder / "log.txt").read_text().count("step") > 20)
+    assert cell.is_alive()
+    kernel.interrupt()
+    cell.join()
+    kernel.restart()
+    assert value(kernel, "import helpers\nhelpers.answer()") == 3
+
+
+def test_a_ray_task_on_another_node_imports_the_module_beside_the_notebook(start_in, folder):
+    (folder / "package").mkdir()
+    (folder / "package/__init__.py").write_text("NAME = 'package'")
+    code = """
+        import helpers, ray
+        ray.init()
+        @ray.remote(label_selector={"name": "other"})
+        def task():
+            import package
+            return helpers.answer(), package.NAME, ray.get_runtime_context().get_node_id()
+        ray.get(task.remote())
+    """
+    kernel = start_in()
+    answer, name, node = value(kernel, code)
+    assert (answer, name) == (1, "package") and node != kernel.info().node_id
+
+
+def test_the_folder_follows_a_kernel_through_a_move_and_hibernation(start_in, folder, capfd):
+    kernel = start_in()
+    before = kernel.info().node_id
+    kernel.execute("import helpers, pathlib; box = helpers.Box(); pathlib.Path('made').write_text('1')")
+    assert kernel.resize(label_selector={"name": "other"}).moved and kernel.info().node_id != before
+    assert value(kernel, "[open('made').read(), open('data.csv').read(3), type(box).__name__]") == ["1", "a,b", "Box"]
+    kernel.hibernate()
+    (folder / "data.csv").write_text("new")
+    assert value(kernel, "[open('data.csv').read(), helpers.answer()]") == ["new", 1]
+    assert sorted(os.listdir(folder)) == ["data.csv", "helpers.py", "made"]
+    assert "sync" not in capfd.readouterr().err
+
+
+def test_ignored_outputs_are_named_outlast_the_kernel_and_move_by_cp(blind, start_in, folder, capfd):
+    content, where = random.Random(0).randbytes(5 * 2**20), {"env": blind.env, "cwd": folder}
+    (folder / ".gitignore").write_text("*.bin\ncheckpoints/\n")
+    (folder / "weights.bin").write_bytes(content)
+    kernel = start_in(name="train")
+    assert value(kernel, "import os, shutil\nos.path.exists('weights.bin')") is False
+    assert "raykernels cp weights.bin train:weights.bin" in capfd.readouterr().err
+    assert cli_json("cp", "weights.bin", "train:weights.bin", **where)["size"] == len(content)
+
+    kernel.execute("os.mkdir('checkpoints'); shutil.copy('weights.bin', 'checkpoints/last.pt')").raise_for_error()
+    refused = cli("cp", "train:../../../../elsewhere", ".", check=False, **where)
+    assert refused.returncode == 1 and "outside the kernel's working directory" in refused.stderr
+    kernel.close()
+    assert capfd.readouterr().err.count("checkpoints (in .gitignore)") == 1
+    assert not (folder / "checkpoints").exists()
+    assert "Copied 1 file (5 MiB)" in cli("cp", "train:checkpoints", "checkpoints", **where).stdout
+    assert (folder / "checkpoints/last.pt").read_bytes() == content
+
+
+def test_a_detached_kernel_has_its_files_when_the_command_returns(blind, folder):
+    cli("start", "--name", "lasting", "--workdir", folder, env=blind.env)
+    kernel = raykernels.get("lasting", cluster=blind.address)
+    try:
+        assert value(kernel, "open('data.csv').read(3)") == "a,b"
+    finally:
+        kernel.close()
+
+
+def test_a_folder_that_the_node_shares_is_used_as_it_is(blind, starter, tmp_path):
+    kernel = starter(workdir=tmp_path, cluster=blind.address)
+    assert Path(value(kernel, "import os\nos.getcwd()")) == tmp_path.resolve()
+    assert os.listdir(tmp_path) == []
