@@ -57,7 +57,8 @@ def test_a_web_server_that_the_kernel_starts_is_reachable(start, tmp_path):
         try:
             printed = ""
             while not printed.rstrip().endswith("}"):
-                assert (line := forwarding.stdout.readline()), forwarding.stderr.read()
+                line = forwarding.stdout.readline()
+                assert line, forwarding.stderr.read()
                 printed += line
             assert json.loads(printed)["address"] == f"127.0.0.1:{local}"
             assert page(f"127.0.0.1:{local}") == b"from the kernel"
