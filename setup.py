@@ -9,12 +9,13 @@ version = re.findall(r'^__version__ = "(.+)"', (here / "raykernels/__init__.py")
 extras = {
     "lab": ["jupyterlab>=4.2", "nbclient>=0.10"],
     "gateway": ["jupyter_server>=2.14", "jupyterhub>=5"],
-    "kuberay": ["lightkube>=0.17", "PyYAML>=6"],
+    "kuberay": ["lightkube>=1.0", "PyYAML>=6"],
     "bench": ["matplotlib>=3.7"],
 }
 extras["test"] = [
     *(package for packages in extras.values() for package in packages),
     "bash_kernel",
+    "configurable-http-proxy",
     "hypothesis",
     "ipywidgets",
     "jupyter_kernel_test",

@@ -41,6 +41,14 @@ class State(str, enum.Enum):
         return self.value
 
 
+class Grant(Struct, frozen=True):
+    """What a credential allows, beyond what the config gives every holder."""
+
+    credential: str
+    profiles: tuple[str, ...] | None = None
+    groups: tuple[str, ...] = ()
+
+
 class Request(Struct, frozen=True, kw_only=True):
     """What a user asked for. It is stored and given to Ray, so it never holds `env`."""
 
@@ -59,6 +67,8 @@ class Request(Struct, frozen=True, kw_only=True):
     """When the owner exits, running cells finish first."""
     idle_timeout: float | None = None
     timeout: float = 600
+    grant: Grant | None = None
+    """Set by the service, for a kernel of someone who holds only a credential."""
 
 
 class Usage(Struct, frozen=True):
@@ -86,6 +96,7 @@ class KernelInfo(Struct, frozen=True, kw_only=True):
     state: State
     resources: Resources = {}
     reserved: bool = False
+    profile: str | None = None
     isolation: Isolation = "process"
     node_id: str | None = None
     host: str | None = None

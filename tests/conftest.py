@@ -10,6 +10,9 @@ import raykernels
 SHARED_CONFIG = """
 park_after = 0
 
+[journal]
+disk = "32Mi"
+
 [profiles.small]
 description = "Half a CPU"
 resources = { CPU = 0.5, memory = "512Mi" }

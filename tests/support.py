@@ -15,7 +15,9 @@ from pathlib import Path
 
 import psutil
 
-RAY = [sys.executable, "-m", "ray.scripts.scripts"]
+# `ray start` without the dashboard's process, which is slow to start and queries cloud metadata addresses.
+START = "import ray.scripts.scripts as s; s.ray._private.node.Node.start_api_server = lambda *a, **k: None; s.main()"
+RAY = [sys.executable, "-c", START]
 DRIVER = """
 import json, os, sys, traceback
 answers = os.fdopen(os.dup(1), "w")
@@ -105,11 +107,14 @@ class RayCluster:
     def __init__(self, cpus=2, *, client_port=None, env=None, **head):
         self.folder = Path(tempfile.mkdtemp(prefix="rk-", dir="/tmp"))
         port = free_port()
-        self.address = f"127.0.0.1:{port}"
+        client_port = client_port or free_port()
+        self.address, self.client_address = f"127.0.0.1:{port}", f"ray://127.0.0.1:{client_port}"
         self.env = {"RAYKERNELS_HOME": str(self.folder / "home"), "RAYKERNELS_CLUSTER": self.address}
         self._env = {
             **os.environ,
             "RAYKERNELS_HOME": self.env["RAYKERNELS_HOME"],
+            "RAY_raylet_start_wait_time_s": "120",
+            "RAY_agent_register_timeout_ms": "120000",
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
             **(env or {}),
@@ -118,7 +123,7 @@ class RayCluster:
         self.nodes = {}
         self._driver = None
         arguments = ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={self.folder}/ray"]
-        arguments += [f"--ray-client-server-port={client_port or free_port()}", *head.pop("arguments", ())]
+        arguments += [f"--ray-client-server-port={client_port}", *head.pop("arguments", ())]
         try:
             self.head = self._start("head", cpus, arguments=arguments, **head)
         except BaseException:

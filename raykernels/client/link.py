@@ -51,7 +51,7 @@ class Link:
         self._task: asyncio.Task[None] | None = None
         self._caller = Caller()
         self.actor: str | None = None
-        self._life = self._bytes = self._plain_bytes = self._reconnects = 0
+        self.life = self._bytes = self._plain_bytes = self._reconnects = 0
         self._round_trip: float | None = None
         self._ping_every = min(PING_EVERY, patience / 4)
 
@@ -60,7 +60,7 @@ class Link:
         if self._task:
             self._task.cancel()
         self._forget()
-        self._life += bool(request)
+        self.life += bool(request)
         self.mend = True
         self._task = spawn(self._follow(request, owner))
 
@@ -126,9 +126,7 @@ class Link:
         while True:
             try:
                 connection = await self._dial()
-                connected = await connection.call(
-                    Connect(self.kernel_id, self.client, request, self._life, owner, seen)
-                )
+                connected = await connection.call(Connect(self.kernel_id, self.client, request, self.life, owner, seen))
                 info, failures = connected.info, 0
                 seen = (info.state, info.reason)
                 request = request if info.state == State.pending else None

@@ -81,8 +81,9 @@ async def dial(endpoint: Endpoint, *, mend: bool = True) -> Connection:
                 endpoint.by_actor_calls = True
                 return await _by_actor_calls(through_client)
             if time.monotonic() > deadline:
+                problem = f"{error} {endpoint.access.advice if endpoint.access else ''}".strip()
                 raise ClusterUnreachable(
-                    f"{error} Open that port of {endpoint.title}, or forward it and set RAYKERNELS_RELAY=host:port."
+                    f"{problem} Open that port of {endpoint.title}, or forward it and set RAYKERNELS_RELAY=host:port."
                 ) from None
             await asyncio.sleep(0.3)
 

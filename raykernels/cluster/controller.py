@@ -9,6 +9,7 @@ from ..net.rpc import Dispatcher, spawn
 from ..wire.calls import Call, Failure, decode, encode
 from . import actors, ops, service
 from .housekeeping import Housekeeper
+from .idleness import Idleness
 from .kernels import Kernels
 from .moves import Moves
 from .ops import Asker
@@ -38,6 +39,7 @@ class Controller(actors.Served):
         doctor = Doctor(lambda: kernels.config, lambda: kernels.placer.autoscaling, relay=lambda: door.address)
         self._public = Dispatcher(Requests(kernels, moves), doctor)
         self.dispatcher = Dispatcher(Requests(kernels, moves), doctor, Reports(kernels, moves), keeper)
+        self._public.add(Idleness(keeper))
         spawn(keeper.run())
 
     async def call(self, call: bytes, asker: bytes) -> bytes:

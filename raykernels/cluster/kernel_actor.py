@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 
 from msgspec.structs import replace
 
-from ..errors import ClusterUnreachable, KernelDied, RayKernelsError
+from ..errors import AccessDenied, ClusterUnreachable, KernelDied, RayKernelsError
 from ..model import KernelInfo
 from ..net.connection import Carrier, CurveCarrier
 from ..net.rpc import Dispatcher, handler, spawn, within
@@ -218,6 +218,10 @@ class OwnRequests(Described):
     def _id(self) -> str:
         return self._tenant.seat.info.id
 
+    def _refuse_holders(self) -> None:
+        if self._tenant.request.grant:
+            raise AccessDenied("A user's credential does not allow examining the cluster. Ask its operator.")
+
     @handler
     async def history(self, op: History) -> list[Cell]:
         return self._tenant.cells.history.cells()
@@ -228,10 +232,12 @@ class OwnRequests(Described):
 
     @handler
     async def probe(self, op: ProbeShm) -> ShmReport:
+        self._refuse_holders()
         return await self._tenant.controller.call(op)
 
     @handler
     async def diagnose(self, op: Diagnose) -> Diagnosis:
+        self._refuse_holders()
         return await self._tenant.controller.call(op)
 
     @handler

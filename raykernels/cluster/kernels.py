@@ -107,7 +107,7 @@ class Kernels:
         self.changed(record, *story)
 
     def admit(self, record: Record) -> None:
-        self.registry.add(record, self.config.quota(record.info.namespace))
+        self.registry.add(record, self.config.quota(record.request))
         activity = self.activity[record.id]
         if activity.actor:  # of its last life, still waiting for a reader
             activity.actor.kill()
@@ -207,6 +207,8 @@ class Kernels:
                 actor.kill()
             else:
                 if op.after_cells:
+                    if record.state != State.dead:
+                        self.changed(record, "Its owner has exited. It ends when its cells have finished.")
                     return
         self.bury(record, op.reason)
 

@@ -113,7 +113,7 @@ class Moves:
             async with self._changing(record):
                 if record.state != State.hibernated:
                     return
-                kernels.registry.charge(record, record.request.resources, kernels.config.quota(record.info.namespace))
+                kernels.registry.charge(record, record.request.resources, kernels.config.quota(record.request))
                 async with self._seated(record, record.request) as seated:
                     skipped = await seated.actor.call(Restore())
                     lost = [record.lost] if record.lost else []
@@ -147,7 +147,7 @@ class Moves:
         kernels = self._kernels
         async with self._changing(record):
             await kernels.placer.check_feasible(new)
-            old, quota = record.request.resources, kernels.config.quota(record.info.namespace)
+            old, quota = record.request.resources, kernels.config.quota(record.request)
             # Until it is done, the namespace is charged the larger of the two.
             larger = {name: max(old.get(name, 0), new.resources.get(name, 0)) for name in {**old, **new.resources}}
             kernels.registry.charge(record, larger, quota)

@@ -247,8 +247,7 @@ class Placer:
         for ticket in (fronts := self.queue.fronts(now)):
             if (waiter := self._waiters.get(ticket)) is None:
                 continue
-            overdue = queue.overdue_before(ticket, fronts, now)
-            nodes = [n for n in self._suitable(ticket.want, ticket.selector) if not queue.kept_for(overdue, ticket, n)]
+            nodes = queue.open_to(ticket, fronts, self.capacity.nodes.values(), now)
             refused = {node_id for node_id, at in waiter.refused.items() if now < at + RETRY_EVERY}
             spot = self._landed(ticket, nodes) or await self.room(nodes, ticket.kernel, ticket.want, refused)
             if spot and self._waiters.pop(ticket, None):
@@ -268,8 +267,8 @@ class Placer:
         """
 
         def free(among: Iterable[Node]) -> Spot | None:
-            found = capacity.free_nodes(among, key, want, self._pool.spare_counts(), time.time())
-            return Spot(found[0]) if found else None
+            found = capacity.best_free(among, key, want, self._pool.spare_counts(), time.time())
+            return Spot(found) if found else None
 
         def fits(node: Node, resources: Resources) -> bool:
             return covers(node.left_for(key, time.time()), resources)

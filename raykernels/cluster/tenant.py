@@ -151,6 +151,7 @@ class Tenant:
             **environment.matching(os.environ, ["RAY_USAGE_STATS_ENABLED", "RAYKERNELS_HOME"]),
             "RAY_ADDRESS": ray.get_runtime_context().gcs_address,
             "RAY_NAMESPACE": info.namespace,
+            "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would skip the hook
             "RAY_RUNTIME_ENV_HOOK": "raykernels.node.ray_hook.hook",
             "RAYKERNELS_SCRATCH": str(self.scratch),
             **({"RAYKERNELS_WORKDIR": launch.cwd} if launch.cwd else {}),

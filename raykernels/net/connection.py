@@ -125,10 +125,10 @@ class Connection:
         self._tick, self._silent = tick, 0
         self._timer = self._loop.call_later(tick, self._on_tick)
 
-    async def open(self, *, actor: str | None = None, token: str | None = None) -> Welcome:
+    async def open(self, *, actor: str | None = None) -> Welcome:
         try:
             self.carrier.open(self._on_frame, self.close)
-            self.send(frames.pack(Kind.HELLO, Hello(frames.VERSIONS, __version__, actor, token)))
+            self.send(frames.pack(Kind.HELLO, Hello(frames.VERSIONS, __version__, actor)))
             await asyncio.wait([self._welcome, self.lost], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
         except BaseException:
             self.close()

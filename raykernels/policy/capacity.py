@@ -87,21 +87,22 @@ class Capacity:
             node.changed_at = now
 
 
-def free_nodes(nodes: Iterable[Node], kernel: str, want: Resources, warm: Mapping[str, int], now: float) -> list[Node]:
-    """Where Ray should grant `want` as things are, best first. `warm` counts each node's spares."""
+def best_free(nodes: Iterable[Node], kernel: str, want: Resources, warm: Mapping[str, int], now: float) -> Node | None:
+    """Where Ray should grant `want` as things are. `warm` counts each node's spares."""
 
     def rank(node: Node) -> tuple[bool, bool, bool, float]:
         # Packing lets other nodes go away, and keeps nodes with GPUs for those who need them.
         wasted = "GPU" in node.resources and "GPU" not in want
         return not covers(node.free, want), wasted, not warm.get(node.id), node.unheld.get("CPU", 0)
 
-    return sorted(
+    return min(
         (
             node
             for node in nodes
             if covers(node.left_for(kernel, now), want) and (covers(node.free, want) or now < node.changed_at + RAY_LAG)
         ),
         key=rank,
+        default=None,
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ..model import Resources
@@ -68,9 +69,14 @@ def overdue_before(ticket: Ticket, fronts: list[Ticket], now: float) -> list[Tic
     return [other for other in fronts if now - other.arrived >= PATIENCE and other.arrived < ticket.arrived]
 
 
-def kept_for(overdue: list[Ticket], ticket: Ticket, node: Node) -> bool:
-    """Whether `ticket` would take, on this node, something that an overdue request is waiting for."""
-    return any(
-        node.suits(other.want, other.selector) and shortfall(other.want, node.unheld).keys() & ticket.want.keys()
-        for other in overdue
-    )
+def open_to(ticket: Ticket, fronts: list[Ticket], nodes: Iterable[Node], now: float) -> list[Node]:
+    """The nodes that suit `ticket`, less those where it would take what an overdue request is waiting for."""
+    overdue = overdue_before(ticket, fronts, now)
+
+    def kept(node: Node) -> bool:
+        return any(
+            node.suits(other.want, other.selector) and shortfall(other.want, node.unheld).keys() & ticket.want.keys()
+            for other in overdue
+        )
+
+    return [node for node in nodes if node.suits(ticket.want, ticket.selector) and not (overdue and kept(node))]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,9 @@ def node_types() -> list[NodeType] | None:
 
     It must be called on the head, and blocks for a few milliseconds.
     """
+    # Where the autoscaler keeps its config elsewhere, as on Kubernetes, whoever knows it may write it here.
+    if (told := os.environ.get("RAYKERNELS_NODE_TYPES")) and os.path.exists(told):
+        return parse(json.loads(Path(told).read_bytes()))
     arguments = _monitor_arguments(ray.get_runtime_context().gcs_address)
     if arguments is None:
         # KubeRay runs its autoscaler in another container, which announces itself some seconds after the head is up.
