@@ -51,7 +51,8 @@ def probe_size(node: NodeShm) -> int:
     """The size of each object that the speed probe may put: 0 if even a small one could push something out."""
     # What was ever written is an upper bound on what is in use.
     used = node.touched if node.used is None else node.used
-    if node.capacity is None or used is None:
+    # Ray counts objects that fell back to disk toward its threshold, so such a store is past it.
+    if node.capacity is None or used is None or node.fallback:
         return 0
     room = node.capacity * SPILL_THRESHOLD - used
     if node.filesystem_free is not None:
