@@ -46,10 +46,15 @@ class Meter:
             finally:
                 server.shutdown()
 
+    def take(self) -> int:
+        """The bytes that have passed since the last time."""
+        sizes, self._sizes = self._sizes, []
+        return sum(sizes)
+
     def kilobytes(self, client: BlockingKernelClient, cell: str) -> float:
-        self._sizes.clear()
+        self.take()
         run_cell(client, cell)
-        return sum(self._sizes) / 1000
+        return self.take() / 1000
 
 
 def measure(bench: Bench) -> list[Row]:

@@ -27,9 +27,9 @@ for name in '''ipykernel.kernelapp ipykernel.debugger raykernels.node.forkserver
 @contextlib.contextmanager
 def staged(address: str | None, runs: int, *, cluster: bool = True) -> Iterator[Bench]:
     """On the cluster that `start` would find. Where that is the embedded one, on another that is ours alone."""
+    owned = cluster and clusters.find(address).embedded
     # Leaving by an exception is what ends the kernels and the cluster.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    owned = cluster and clusters.find(address).embedded
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="raykernels-"))
         # The user's IPython start-up files are not timed, and our cells stay out of their history.
