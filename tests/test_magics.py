@@ -16,6 +16,8 @@ import raykernels
 
 COMMANDS = "start ls use status stop restart resize detach push pull forward logs doctor".split()  # noqa: SIM905
 LOAD = "%load_ext raykernels"
+# Python can miss a signal that comes just as one long sleep begins.
+FOREVER = "[__import__('time').sleep(0.02) for _ in range(50_000)]"
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +70,11 @@ def test_loading_imports_next_to_nothing():
         "shell.run_line_magic('load_ext', 'raykernels'); print(*sorted(set(sys.modules) - before))"
     )
     imported = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert imported == ["raykernels", "raykernels.jupyter", "raykernels.jupyter.magics"]
+    assert [name for name in imported if not name.startswith("IPython")] == [
+        "raykernels",
+        "raykernels.jupyter",
+        "raykernels.jupyter.magics",
+    ]
 
 
 def test_help(notebook):
@@ -179,7 +185,7 @@ def test_input(notebook):
     assert notebook.execute(code, allow_stdin=False)[0]["ename"] == "StdinNotImplementedError"
 
 
-@pytest.mark.parametrize("waiting", ["__import__('time').sleep(1000)", "input()"])
+@pytest.mark.parametrize("waiting", [FOREVER, "input()"])
 def test_output_is_live_and_an_interrupt_reaches_the_cell(notebook, waiting):
     cell = notebook.client.execute(f"%%raykernel\nkept = 5; print('working', flush=True); {waiting}", allow_stdin=True)
     read_until(notebook, says("working"))
@@ -193,8 +199,8 @@ def test_output_is_live_and_an_interrupt_reaches_the_cell(notebook, waiting):
 
 def test_a_second_interrupt_leaves_a_stubborn_cell_running(notebook):
     cell = notebook.client.execute(
-        "%%raykernel\nimport time\nfor word in ('first', 'second'):\n"
-        "    try: print(word, flush=True); time.sleep(1000)\n    except KeyboardInterrupt: pass\nprint('done')"
+        "%%raykernel\nfor word in ('first', 'second'):\n"
+        f"    try: print(word, flush=True); {FOREVER}\n    except KeyboardInterrupt: pass\nprint('done')"
     )
     for word in ("first", "second"):
         read_until(notebook, says(word))
@@ -202,7 +208,7 @@ def test_a_second_interrupt_leaves_a_stubborn_cell_running(notebook):
     assert reply_to(notebook, cell)["ename"] == "KeyboardInterrupt"
     with raykernels.get("main", "magics") as kernel:
         kernel.interrupt()
-    assert read_until(notebook, says("done"))[-1]["parent_header"]["msg_id"] == cell
+        assert read_until(notebook, says("done"))[-1]["parent_header"]["msg_id"] == cell
 
 
 def test_a_widget_works_both_ways(notebook):

@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import python
 
 import raykernels
 from raykernels import InvalidRequest
@@ -147,5 +148,6 @@ def test_a_push_that_would_end_the_kernel_is_refused(start):
 
 
 def test_another_language_says_that_it_has_no_variables(start):
+    python("from bash_kernel.install import main; main(['--user'])")
     with pytest.raises(InvalidRequest, match="Only an IPython kernel"):
         start(num_cpus=0.1, kernel_name="bash").pull("x")

@@ -14,6 +14,7 @@ from ..node.agent import REPLY, REQUEST
 from ..node.transfer import PIECE, Incoming, Outgoing
 from ..units import format_size
 from ..wire.session import Channel
+from . import loop
 
 if TYPE_CHECKING:
     from .bridge import Bridge
@@ -33,12 +34,13 @@ def push(bridge: Bridge, variables: Mapping[str, Any], progress: Progress | None
     if not variables:
         return
     parcel = Outgoing(variables)
-    info = bridge.info
-    if (limit := info.resources.get("memory")) and info.usage.memory + parcel.size > limit:
-        raise InvalidRequest(
-            f"{', '.join(variables)} would take {format_size(parcel.size)}, and the kernel uses "
-            f"{format_size(info.usage.memory)} of its {format_size(limit)}. Resize it first, or send less."
-        )
+    if parcel.size > PIECE and (limit := bridge.info.resources.get("memory")):
+        used = loop.run(bridge.describe()).usage.memory
+        if used + parcel.size > limit:
+            raise InvalidRequest(
+                f"{', '.join(variables)} would take {format_size(parcel.size)}, and the kernel uses "
+                f"{format_size(used)} of its {format_size(limit)}. Resize it first, or send less."
+            )
     with _transfer(bridge) as key:
         requests = (
             ({"op": "push", "key": key, "label": None if offset else parcel.label}, parcel.piece(offset))

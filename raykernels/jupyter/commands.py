@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import click
+from IPython.core.completer import SimpleCompletion
 from IPython.core.error import UsageError
 
 from .. import display
@@ -289,24 +290,26 @@ def doctor(notebook: Notebook, cluster: str | None) -> None:
     show(str(diagnosis), diagnosis._repr_html_())
 
 
-def complete(notebook: Notebook, line: str) -> list[str]:
+def complete(notebook: Notebook, line: str, symbol: str) -> list[SimpleCompletion]:
+    """Replacements for `symbol`, which is only the end of the last word if that has a hyphen in it."""
+    magic, *words = re.split(r"[\s,]+", line.lstrip())
+    last = words.pop()
+    choices = _choices(notebook, magic.startswith("%%"), words, last)
+    typed = max(len(last) - len(symbol), 0)
+    return [SimpleCompletion(choice[typed:], type="param") for choice in choices if choice.startswith(last)]
+
+
+def _choices(notebook: Notebook, is_cell: bool, words: list[str], last: str) -> Iterable[str]:
     """From what the notebook already knows, so that a Tab never waits for the cluster."""
-    magic, *words, last = [*line.split(), *([""] if line[-1:].isspace() else [])] if " " in line else [line, ""]
-    command: click.Command | None = cell_command
-    if not magic.startswith("%%"):
-        if not words:
-            return list(commands.commands)
-        command = commands.commands.get(words[0])
-    if command is None:
-        return []
+    if not is_cell and not words:
+        return commands.commands
+    command = cell_command if is_cell else commands.commands.get(words[0], commands)
     if last.startswith("-"):
-        return [flag for parameter in command.params for flag in parameter.opts if flag.startswith("-")] + ["--help"]
+        return [*(flag for parameter in command.params for flag in parameter.opts), "--help"]
     previous = words[-1] if words else ""
     for parameter in command.params:
         if previous in parameter.opts and isinstance(parameter.type, click.Choice):
-            return list(parameter.type.choices)
-    if previous not in ("-k", "--kernel") and (
-        command in (push, pull) or (command is cell_command and previous[:1] == "-")
-    ):
+            return parameter.type.choices
+    if (is_cell and words) or (command in (push, pull) and previous not in ("-k", "--kernel")):
         return [name for name in notebook.shell.user_ns if name not in notebook.shell.user_ns_hidden]
     return [name for name, mirror in notebook.mirrors.items() if mirror.alive]

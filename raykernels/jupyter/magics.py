@@ -33,11 +33,14 @@ def register(shell: Any) -> None:
 
         return commands.run(notebook(), line, cell)
 
-    def complete(_: Any, event: Any) -> list[str]:
+    def complete(context: Any) -> dict[str, Any]:
+        line = context.text_until_cursor
+        if not line.lstrip().startswith(("%raykernel ", "%%raykernel ")):
+            return {"completions": []}
         from . import commands
 
-        return commands.complete(notebook(), event.text_until_cursor)
+        return {"completions": commands.complete(notebook(), line, context.token), "suppress": True}
 
+    complete.matcher_api_version = 2  # type: ignore[attr-defined]
+    shell.Completer.custom_matchers.append(complete)
     shell.register_magic_function(raykernel, "line_cell")
-    for magic in ("%raykernel", "%%raykernel"):
-        shell.set_hook("complete_command", complete, str_key=magic)

@@ -76,7 +76,7 @@ class Mirror:
         errors: list[Message] = []
         msg_id, turn = self._turn()
         turn.published, turn.errors = bool(self._front) and hasattr(self._shell.display_pub, "session"), errors
-        content = {
+        content: Message = {
             "code": code,
             "silent": False,
             "store_history": True,

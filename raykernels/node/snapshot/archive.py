@@ -144,7 +144,7 @@ class _Salvager(pickle._Unpickler):
     """Goes on past objects that cannot be made, and notes them. It is pure Python, so it is the second attempt."""
 
     stack: list[Any]
-    dispatch = {  # noqa: RUF012
+    dispatch = {
         **pickle._Unpickler.dispatch,
         **{code[0]: _making(code, 2) for code in (pickle.STACK_GLOBAL, pickle.REDUCE, pickle.NEWOBJ)},
         pickle.NEWOBJ_EX[0]: _making(pickle.NEWOBJ_EX, 3),
