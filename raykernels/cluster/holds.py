@@ -12,7 +12,7 @@ import itertools
 import math
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import ray
@@ -29,6 +29,7 @@ from ..units import format_duration, format_resources
 _ENTRIES = 128
 """Against one kind of queued task, a hold loses about one race in this many."""
 _MOST_LOSSES = 3
+_WORKING_FOR = 5
 
 _tokens: set[str] = set()
 
@@ -101,9 +102,15 @@ class Hold:
         self._reports, self._entries = {}, [entry for entry in self._entries if entry is keep]
 
 
-async def win_cpus(cpus: float, after: float = 3) -> Hold:
-    """Hold CPUs as batch tasks finish with them. It first waits `after` seconds, since a hold costs a process."""
-    await asyncio.sleep(after)
+async def win_cpus(cpus: float, working: Callable[[], bool] = lambda: True) -> Hold:
+    """Hold CPUs as batch tasks finish with them, once the kernel has been `working` for some seconds on end.
+
+    Until then borrowing is the better deal: batch work keeps whatever the kernel does not use.
+    """
+    seconds = 0
+    while seconds < _WORKING_FOR:
+        await asyncio.sleep(1)
+        seconds = seconds + 1 if working() else 0
     # Once the entries ask for more CPUs than the node has, the raylet's fairness rule passes over kinds of task
     # that are already running, and so CPUs collect until there are enough.
     node_id = ray.get_runtime_context().get_node_id()
