@@ -89,7 +89,8 @@ def run_cell(socket):
     began, msg_id = time.perf_counter(), uuid.uuid4().hex
     header = {"msg_id": msg_id, "msg_type": "execute_request", "session": "bench", "username": "", "version": "5.3"}
     content = {"code": latency.CELL, "silent": False, "allow_stdin": False}
-    socket.send(json.dumps(dict(header=header, parent_header={}, metadata={}, content=content, channel="shell")))
+    request = {"header": header, "parent_header": {}, "metadata": {}, "content": content, "channel": "shell"}
+    socket.send(json.dumps(request))
     awaited = {"execute_reply", "execute_result", "idle"}
     while awaited:
         message = json.loads(socket.recv())

@@ -234,7 +234,7 @@ class Session:
 
     @staticmethod
     def _piece_size(lane: _Outgoing) -> int:
-        return min(MAX_PIECE, int(lane.window.size) // 2)
+        return min(MAX_PIECE, lane.window.piece)
 
     def _fill(self, channel: Channel, lane: _Outgoing, now: float) -> bool:
         """Move messages from the journal to the writer; whether there is then a piece to send."""
