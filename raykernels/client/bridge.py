@@ -72,6 +72,8 @@ class Bridge:
         self.on_death: Callable[[], object] = lambda: None
         self._loop = asyncio.get_running_loop()
         self._workdir = workdir and Workdir(self.remote(Channel.FILES), workdir, self.notice)
+        if self._workdir:
+            self._workdir.kernel_name = lambda: self.info.name
         self._forwarder = Forwarder(self.remote(Channel.PORTS))
         self._in_notebook = in_notebook
         self._ready = self._restarting = self._ending = False
@@ -145,7 +147,7 @@ class Bridge:
         """Hibernate or resize it."""
         self.check()
         if self._workdir and self._ready:
-            await self._workdir.before_cell()
+            await self._workdir.flush()
         result = await self.link.ask(op)
         info = await self.link.ask(ops.Find(self.info.namespace, self.info.id))
         if info.actor_name != self.link.actor:
@@ -191,6 +193,8 @@ class Bridge:
             if self._workdir:
                 if not self._ready or not self.link.circuit:
                     self._workdir.pause()
+                elif not reason and self.request:
+                    await self._workdir.flush()
                 await self._workdir.close()
             if reason and not self.error and self.link.dialled:
                 with contextlib.suppress(RayKernelsError):

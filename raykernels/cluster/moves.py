@@ -183,7 +183,7 @@ class Moves:
         return False
 
     async def _move(self, record: Record, new: Request, force: bool) -> Report:
-        kernels, old = self._kernels, self._actor(record)
+        old = self._actor(record)
         async with self._seated(record, new) as seated, self._frozen(record, Freeze(force)) as report:
             skipped = await seated.actor.call(Restore())
             if skipped and not force:

@@ -1,0 +1,27 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint
+
+# Runs the quickstart on an embedded Ray of its own, and stops that afterwards.
+demo: $(VENV)/.lab
+	@export RAYKERNELS_HOME="$$(mktemp -d)"; \
+	trap '$(BIN)/raykernels down --cluster embedded --force; rm -rf "$$RAYKERNELS_HOME"' EXIT; \
+	$(BIN)/raykernels up --cluster embedded && $(BIN)/raykernels run --cluster embedded notebooks/quickstart.ipynb
+
+test: $(VENV)/.test
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python tests/confine.py $(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.lint $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.%: setup.py | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	@touch $@
