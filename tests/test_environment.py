@@ -122,7 +122,9 @@ def test_scratch_is_private_and_outlasts_its_kernels(start):
 
 def test_ray_inside_a_kernel(cluster, start):
     kernel = start(namespace="driver", **NODE)
-    joined = value(kernel, "import ray; ray.init()\n[len(ray.nodes()), ray.get_runtime_context().namespace]")
+    joined = value(
+        kernel, "import ray, raykernels; ray.init()\n[len(ray.nodes()), raykernels.list_kernels()[0].namespace]"
+    )
     assert joined == [3, "driver"]
     kernel.execute("kept = 1\n@ray.remote\ndef speak(seconds): print('from a task'); __import__('time').sleep(seconds)")
 

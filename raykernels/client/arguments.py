@@ -97,7 +97,7 @@ def namespace_of(given: object, endpoint: Endpoint) -> str:
 
         name = driver.namespace()
     try:
-        name = name or os.environ.get("RAY_NAMESPACE") or os.environ.get("JUPYTERHUB_USER") or getpass.getuser()
+        name = name or os.environ.get("RAYKERNELS_NAMESPACE") or os.environ.get("JUPYTERHUB_USER") or getpass.getuser()
     except (OSError, KeyError):
         raise InvalidRequest("This user has no login name. Give a namespace.") from None
     try:

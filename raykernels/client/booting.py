@@ -22,7 +22,7 @@ from ..errors import ClusterUnreachable
 from ..wire.calls import decode, encode
 
 START_WITHIN = 180
-_OF_THE_USERS_JOB = ("RAY_ADDRESS", "RAY_NAMESPACE", "RAY_JOB_CONFIG_JSON_ENV_VAR", "RAY_RUNTIME_ENV_HOOK")
+_OF_THE_USERS_JOB = ("RAY_ADDRESS", "RAY_JOB_CONFIG_JSON_ENV_VAR", "RAY_RUNTIME_ENV_HOOK")
 
 
 def python_running(module: str) -> list[str]:

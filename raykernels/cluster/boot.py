@@ -136,6 +136,8 @@ async def put_up(order: Order, *, embedded: bool = False) -> Outcome:
                 await _kill([CONTROLLER, RELAY])
                 notes.append("Replaced the controller, the relay and the spares. Running kernels go on.")
             await _create(build)
+            if current and order.config:  # wardens and kernel actors outlive the controller, with the old config
+                await Lasting(CONTROLLER).call(ops.Configure(config))
     elif current and order.config:
         await Lasting(CONTROLLER).call(ops.Configure(config))
         if config.relay != current.config.relay:

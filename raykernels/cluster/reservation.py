@@ -61,8 +61,8 @@ def _gpu_ids() -> list[str]:
 
 
 class Reservation:
-    def __init__(self, node_id: str, on_granted: Callable[[], None]) -> None:
-        self._node_id, self._on_granted = node_id, on_granted
+    def __init__(self, node_id: str, on_granted: Callable[[], None], working: Callable[[], bool]) -> None:
+        self._node_id, self._on_granted, self._working = node_id, on_granted, working
         self._parts: list[_Part] = []
         self.story: list[str] = []
 
@@ -140,7 +140,7 @@ class Reservation:
         ready.add_done_callback(lambda future: future.cancelled() or future.exception())
         racers: list[asyncio.Future[Any]] = [ready]
         if "CPU" in part.resources:
-            racers.append(win := asyncio.ensure_future(holds.win_cpus(part.resources["CPU"])))
+            racers.append(win := asyncio.ensure_future(holds.win_cpus(part.resources["CPU"], self._working)))
         try:
             await asyncio.wait(racers, return_when=asyncio.FIRST_COMPLETED)
             if "CPU" in part.resources and win.done() and not win.exception():

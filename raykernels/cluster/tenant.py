@@ -42,7 +42,9 @@ class Tenant:
     def __init__(self, actor_name: str, seat: Seat, template: str, clients: Clients, controller: Remote) -> None:
         self.actor_name, self.seat, self.clients, self._template = actor_name, seat, clients, template
         self.controller = controller
-        self.reservation = Reservation(seat.info.node_id or "", lambda: self.changed("Its CPUs are now reserved."))
+        self.reservation = Reservation(
+            seat.info.node_id or "", lambda: self.changed("Its CPUs are now reserved."), lambda: not self.idle_since
+        )
         self.cells = Cells(clients, self.resume)
         self.inside = Dispatcher()
         self.process: Process | None = None
@@ -150,7 +152,7 @@ class Tenant:
             ),
             **environment.matching(os.environ, ["RAY_USAGE_STATS_ENABLED", "RAYKERNELS_HOME"]),
             "RAY_ADDRESS": ray.get_runtime_context().gcs_address,
-            "RAY_NAMESPACE": info.namespace,
+            "RAYKERNELS_NAMESPACE": info.namespace,
             "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would skip the hook
             "RAY_RUNTIME_ENV_HOOK": "raykernels.node.ray_hook.hook",
             "RAYKERNELS_SCRATCH": str(self.scratch),
