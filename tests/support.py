@@ -113,8 +113,6 @@ class RayCluster:
         self._env = {
             **os.environ,
             "RAYKERNELS_HOME": self.env["RAYKERNELS_HOME"],
-            "RAY_raylet_start_wait_time_s": "120",
-            "RAY_agent_register_timeout_ms": "120000",
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
             **(env or {}),
@@ -143,20 +141,23 @@ class RayCluster:
         command += [f"--resources={json.dumps(resources or {})}", f"--object-store-memory={200 * 2**20}"]
         command += ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0", *arguments]
         log = self.folder / f"{name}.log"
-        with log.open("w") as output:
-            process = subprocess.Popen(
-                command,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                env={**self._env, "PYTHONUNBUFFERED": "1", **(env or {})},
-                cwd=self.folder,
-                start_new_session=True,
-            )
-        node = self.nodes[name] = Node(process, name)
-        until(lambda: "Ray runtime started" in log.read_text() or process.poll() is not None, 120, f"{name} started")
-        assert process.poll() is None, log.read_text()
-        return node
+        # On a loaded machine a raylet gives up on its own agent after 15 s, and no setting changes that.
+        for _ in range(3):
+            with log.open("w") as output:
+                process = subprocess.Popen(
+                    command,
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    env={**self._env, "PYTHONUNBUFFERED": "1", **(env or {})},
+                    cwd=self.folder,
+                    start_new_session=True,
+                )
+            node = self.nodes[name] = Node(process, name)
+            until(lambda p=process: "Ray runtime started" in log.read_text() or p.poll() is not None, 120, name)
+            if process.poll() is None:
+                return node
+        raise AssertionError(log.read_text())
 
     def up(self, config=""):
         """Put the service up, or change its config."""
