@@ -1,5 +1,6 @@
 """Real Ray clusters for tests, and ways to wait on them."""
 
+import concurrent.futures
 import contextlib
 import json
 import os
@@ -81,6 +82,13 @@ def value(kernel, expression):
     *before, last = textwrap.dedent(expression).strip().splitlines()
     code = "\n".join([*before, f"print(__import__('json').dumps({last}, default=str))"])
     return json.loads(kernel.execute(code, timeout=120).raise_for_error().stdout.splitlines()[-1])
+
+
+class Threads(concurrent.futures.ThreadPoolExecutor):
+    """Does not wait for its work when a test has failed, since that work may never end."""
+
+    def __exit__(self, failure, *_):
+        self.shutdown(wait=failure is None)
 
 
 class Node:
@@ -182,8 +190,13 @@ class RayCluster:
         return round(self.ray("ray.available_resources()").get(resource, 0), 4)
 
     def pid_of(self, actor):
-        handle = f"ray.get_actor({actor!r}, namespace='raykernels')"
-        return self.ray(f"ray.get({handle}.__ray_call__.remote(lambda _: __import__('os').getpid()))")
+        """Once it is running."""
+        code = f"""
+            handle = ray.get_actor({actor!r}, namespace='raykernels')
+            entry = ray._private.state.actors(handle._actor_id.hex())
+            entry['State'] == 'ALIVE' and entry['Pid']
+        """
+        return until(lambda: (pid := self.ray(code)) and alive(pid) and pid)
 
     def close(self):
         if self._driver:

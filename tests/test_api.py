@@ -1,7 +1,6 @@
 """The Python API, on a cluster of several nodes."""
 
 import asyncio
-import concurrent.futures
 import json
 import os
 import signal
@@ -11,7 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import alive, python, until, value
+from support import Threads, alive, python, until, value
 
 import raykernels
 from raykernels import ExecutionTimeout, Infeasible, InvalidRequest, KernelDied, KernelNotFound, StartTimeout
@@ -92,7 +91,7 @@ def test_a_timeout_interrupts_the_cell_and_keeps_variables(kernel, code):
 
 def test_a_timeout_never_interrupts_another_clients_cell(kernel, tmp_path):
     gate = tmp_path / "gate"
-    with concurrent.futures.ThreadPoolExecutor() as threads, raykernels.get("api") as other:
+    with Threads() as threads, raykernels.get("api") as other:
         theirs = threads.submit(
             kernel.execute, f"import os, time\nwhile not os.path.exists({str(gate)!r}): time.sleep(0.01)"
         )
@@ -113,7 +112,7 @@ def test_interrupt_reaches_subprocesses(kernel):
 
 
 def test_threads_and_a_running_loop(kernel):
-    with concurrent.futures.ThreadPoolExecutor(8) as threads:
+    with Threads(8) as threads:
         assert list(threads.map(lambda n: kernel.execute(f"{n} * 2").text, range(40))) == [
             str(n * 2) for n in range(40)
         ]
@@ -203,7 +202,7 @@ def test_a_request_that_must_wait_says_so(cluster, start, capsys):
     with pytest.raises(StartTimeout, match=r"Waiting for CPU=1, widget=1: .* widget=0 free"):
         start({"widget": 1}, timeout=1)
     assert "Waiting for CPU=1, widget=1" in capsys.readouterr().err
-    with concurrent.futures.ThreadPoolExecutor() as threads:
+    with Threads() as threads:
         waiting = threads.submit(start, {"widget": 1}, name="patient")
         until(
             lambda: [
@@ -281,7 +280,7 @@ def test_restart_keeps_the_name_and_runs_exit_handlers(start, tmp_path):
 def test_restart_ends_a_cell_that_ignores_interrupts(start):
     mine = start()
     code = "import signal, time; signal.signal(signal.SIGINT, signal.SIG_IGN); time.sleep(600)"
-    with concurrent.futures.ThreadPoolExecutor() as threads:
+    with Threads() as threads:
         stuck = threads.submit(mine.execute, code)
         until(lambda: mine.info().state == "busy")
         mine.restart()

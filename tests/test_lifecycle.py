@@ -1,6 +1,5 @@
 """How long kernels live, and what is left when they have gone."""
 
-import concurrent.futures
 import gc
 import os
 import signal
@@ -10,7 +9,7 @@ import threading
 
 import psutil
 import pytest
-from support import cli, cli_json, python, until
+from support import Threads, cli, cli_json, python, until
 
 import raykernels
 
@@ -52,7 +51,7 @@ def test_get_never_takes_ownership_and_a_fork_does_not_either(start):
 
 
 def test_thirty_at_once(cluster, start):
-    with concurrent.futures.ThreadPoolExecutor(30) as threads:
+    with Threads(30) as threads:
         kernels = list(threads.map(lambda _: start(num_cpus=0.1, label_selector={"name": "b"}), range(30)))
         assert list(threads.map(lambda k: k.execute(f"{k.name!r}").text, kernels)) == [repr(k.name) for k in kernels]
         assert len({open(kernel.connection_file).read() for kernel in kernels}) == 30  # noqa: SIM115

@@ -1,6 +1,5 @@
 """The link on a bad network. The conformance tests run on both carriers."""
 
-import concurrent.futures
 import contextlib
 import os
 import random
@@ -14,7 +13,7 @@ import psutil
 import pytest
 import zmq
 from kernelspecs import install, messages_until_idle, run, running, text_of
-from support import cli, cli_json, free_port, python, until, value
+from support import Threads, cli, cli_json, free_port, python, until, value
 
 import raykernels
 from raykernels.client import clusters
@@ -126,7 +125,7 @@ def test_conformance(cluster, kernel, tmp_path):
         kernel.execute("while True: print('x' * 1000)", timeout=0.5)
 
     heard = []
-    with concurrent.futures.ThreadPoolExecutor() as threads:
+    with Threads() as threads:
         cell = threads.submit(kernel.execute, counting(tmp_path / "stop"), on_output=heard.append)
         until(lambda: heard)
         kill_relay(cluster)
@@ -158,7 +157,7 @@ def test_a_hundred_cuts_and_relay_kills_lose_nothing(cluster, network, tmp_path)
     chance, heard = random.Random(3), []
     with raykernels.start(grace=600) as talker, raykernels.start(grace=600) as listener:
         listener.execute("ran = []")
-        with concurrent.futures.ThreadPoolExecutor(101) as threads:
+        with Threads(101) as threads:
             cell = threads.submit(talker.execute, counting(tmp_path / "stop"), on_output=heard.append)
             kills, cells = set(chance.sample(range(100), 10)), []
             for number in range(100):
@@ -189,7 +188,7 @@ def test_an_absent_client_stalls_nothing_and_is_told_what_was_dropped(cluster, n
     gate = tmp_path / "gate"
     code = f"import os, time\nwhile not os.path.exists({str(gate)!r}): time.sleep(0.01)\n"
     code += "for n in range(3000): print(n, 'x' * 100_000, flush=True)"
-    with raykernels.start(name="flooded", grace=600) as kernel, concurrent.futures.ThreadPoolExecutor() as threads:
+    with raykernels.start(name="flooded", grace=600) as kernel, Threads() as threads:
         actor = psutil.Process(cluster.pid_of(kernel.actor_name))
         before, cell = actor.memory_info().rss, threads.submit(kernel.execute, code)
         until(lambda: kernel.info().state == "busy")
@@ -228,7 +227,7 @@ def test_attach_and_logs(cluster, tmp_path):
     cli("start", "later")
     try:
         assert cli("attach", "later", input="x = 20\nfor i in range(2):\n  x += 11\n\nx\n").stdout == "42\n"
-        with raykernels.get("later") as kernel, concurrent.futures.ThreadPoolExecutor() as threads:
+        with raykernels.get("later") as kernel, Threads() as threads:
             cell = threads.submit(kernel.execute, counting(tmp_path / "stop"))
             until(lambda: kernel.outputs()[-1].running and kernel.outputs()[-1].stdout)
             command = [sys.executable, "-m", "raykernels", "logs", "-f", "later"]

@@ -1,6 +1,5 @@
 """Parking, hibernating, moving, limits and quotas, and the service's own crashes: on a cluster that may be hurt."""
 
-import concurrent.futures
 import os
 import shutil
 import signal
@@ -10,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from kernelspecs import install, messages_until_idle, run, running, text_of
-from support import RayCluster, alive, cli, cli_json, free_port, until, value
+from support import RayCluster, Threads, alive, cli, cli_json, free_port, until, value
 
 import raykernels
 from raykernels import KernelDied, QuotaExceeded, StateLoss
@@ -88,7 +87,7 @@ def test_an_idle_kernel_makes_room_and_its_next_cell_waits_visibly(start, tmp_pa
     first.execute("kept = 1")
     second = start(num_cpus=2, **HEAD)
     assert first.info().state == "parked"
-    with concurrent.futures.ThreadPoolExecutor() as threads:
+    with Threads() as threads:
         working = threads.submit(second.execute, waiting_for(tmp_path / "gate"))
         state_of(second, "busy")
         waiting = threads.submit(first.execute, "kept = 2")
@@ -192,7 +191,7 @@ def test_a_kernel_over_its_memory_is_warned_and_ends_alone(start, tmp_path, caps
 
 
 def test_the_limit_is_two_and_ten_start_at_once(start):
-    with concurrent.futures.ThreadPoolExecutor(10) as threads:
+    with Threads(10) as threads:
         tries = [threads.submit(start, namespace="small", num_cpus=0.1) for _ in range(10)]
     started = [attempt.result() for attempt in tries if not isinstance(attempt.exception(), QuotaExceeded)]
     assert len(started) == 2
@@ -307,7 +306,7 @@ def test_down_refuses_busy_kernels_and_keeps_snapshots(own, start, tmp_path):
         lasting.execute("kept = 'through down and up'")
         lasting.hibernate()
     busy = start(name="busy")
-    with concurrent.futures.ThreadPoolExecutor() as threads:
+    with Threads() as threads:
         cell = threads.submit(
             busy.execute, "import time\nwhile True:\n try: time.sleep(600)\n except BaseException: pass"
         )
