@@ -77,7 +77,7 @@ def _preload_of(given: object) -> tuple[str, ...]:
     for name in names:
         if not isinstance(name, str) or not all(part.isidentifier() for part in name.split(".")):
             raise InvalidRequest(f"preload takes names of modules, such as 'matplotlib.pyplot', not {name!r}.")
-    return tuple(names)
+    return tuple(map(str, names))
 
 
 def _folder_of(given: object) -> Path:
@@ -120,7 +120,7 @@ def plan(endpoint: Endpoint, arguments: Mapping[str, Any], *, from_jupyter: bool
         raise InvalidRequest(f"isolation must be one of {', '.join(ISOLATIONS)}, not {given['isolation']!r}.")
     if not isinstance(given.get("detached", False), bool):
         raise InvalidRequest(f"detached must be True or False, not {given['detached']!r}.")
-    durations = {
+    durations: dict[str, Any] = {
         name: parse_duration(given[name], name) for name in ("grace", "idle_timeout", "timeout") if name in given
     }
     if durations.setdefault("grace", 86400 if from_jupyter else 30) < MIN_GRACE:

@@ -159,7 +159,7 @@ class Link:
             self._reconnects += 1
         self._connection, self.mend, self.down_since = connection, False, None
         self._connected.set()
-        connection.lost.add_done_callback(lambda _: self._connection is connection and self._connected.clear())
+        connection.lost.add_done_callback(lambda _: self._connected.clear() if self._connection is connection else None)
         return connection
 
     async def _converse(self, connection: Connection, number: int, actor: str | None) -> None:

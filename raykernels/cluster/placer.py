@@ -340,7 +340,7 @@ class Placer:
                 selector = [ticket.selector] if ticket.selector else None
                 group = placement_group([ticket.want], name=name, lifetime="detached", bundle_label_selector=selector)
                 ready = asyncio.wrap_future(group.ready().future())
-                ready.add_done_callback(lambda future: future.exception() or self._poked.set())
+                ready.add_done_callback(lambda future: None if future.exception() else self._poked.set())
                 groups.append(_Group(name, group, ready))
             if not groups:
                 del self._groups[shape]

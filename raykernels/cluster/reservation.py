@@ -38,7 +38,8 @@ class _Part:
 
 def _kinds(resources: Resources) -> list[Resources]:
     rest = {name: amount for name, amount in resources.items() if name not in ("CPU", "GPU")}
-    return [{name: resources[name]} for name in ("CPU", "GPU") if name in resources] + ([rest] if rest else [])
+    single = [{name: amount} for name, amount in resources.items() if name not in rest]
+    return [*single, rest] if rest else single
 
 
 async def granted(group: PlacementGroup) -> bool:
@@ -61,7 +62,7 @@ def _gpu_ids() -> list[str]:
 
 
 class Reservation:
-    def __init__(self, node_id: str, on_granted: Callable[[], None], working: Callable[[], bool]) -> None:
+    def __init__(self, node_id: str, on_granted: Callable[[], object], working: Callable[[], bool]) -> None:
         self._node_id, self._on_granted, self._working = node_id, on_granted, working
         self._parts: list[_Part] = []
         self.story: list[str] = []

@@ -6,7 +6,7 @@ import asyncio
 import os
 import signal
 from collections.abc import Coroutine
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import zmq
 from jupyter_client.connect import KernelConnectionInfo, port_names
@@ -51,9 +51,9 @@ class RayProvisioner(KernelProvisionerBase):
             named = {name: environ[name] for name in self.kernel_spec.env}
             plan = await asyncio.to_thread(session.plan, options.parse_launch(cmd), environ, cwd, named)
             self._session = await _on_loop(self._begin(plan, self.parent.get_connection_info()))  # type: ignore[union-attr]
-            self.connection_info = self._session.connection
+            self.connection_info = cast(KernelConnectionInfo, self._session.connection)
         for name in port_names:
-            setattr(self.parent, name, self.connection_info[name])
+            setattr(self.parent, name, self._session.connection[name])
         self.parent.write_connection_file(jupyter_session=kwargs["env"].get("JPY_SESSION_NAME", ""))  # type: ignore[union-attr]
         self._launched = True
         return self.connection_info

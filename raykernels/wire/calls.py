@@ -16,7 +16,6 @@ from .. import errors
 from ..config import decode_value, encode_value
 
 R = TypeVar("R")
-T = TypeVar("T")
 
 MAX_CALL = 4 * 2**20
 """The most that a request to the relay may hold. Larger things travel in pieces."""
@@ -64,7 +63,7 @@ Exchange = Call | Return | Failure
 encode = msgspec.msgpack.Encoder(enc_hook=encode_value).encode
 
 
-def decode(data: bytes | bytearray | memoryview | Raw, kind: type[T] | Any) -> T:
+def decode(data: bytes | bytearray | memoryview | Raw, kind: Any) -> Any:
     try:
         return _decoder(kind).decode(data)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

@@ -8,7 +8,7 @@ from typing import Any
 
 from . import jupyter
 from .journal import Part
-from .jupyter import CONTENT, METADATA, PARENT, Message
+from .jupyter import CONTENT, PARENT, Message
 from .ops import Cell
 
 MAX_CELLS = 100
@@ -85,9 +85,8 @@ class History:
     def add(self, msg_type: str, message: Message) -> None:
         if msg_type == "execute_input":
             self._begin(jupyter.header_of(message[PARENT]).msg_id, message[CONTENT])
-        elif msg_type in _OUTPUTS and b"raykernels" not in bytes(message[METADATA][:40]):
-            if cell := self._cells.get(jupyter.header_of(message[PARENT]).msg_id):
-                self._keep(cell, msg_type, message[CONTENT])
+        elif msg_type in _OUTPUTS and (cell := self._cells.get(jupyter.header_of(message[PARENT]).msg_id)):
+            self._keep(cell, msg_type, message[CONTENT])
 
     def finish(self, msg_id: str) -> None:
         if cell := self._cells.get(msg_id):
