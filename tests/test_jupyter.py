@@ -196,6 +196,16 @@ def test_a_wait_shows_in_the_notebook(start, way):
     assert raykernels.list_kernels("waiter") == []
 
 
+def test_jupyters_restart_does_not_undo_a_stop(cluster):
+    with running(install("stopped", "provisioner", "--name=stopped", "--namespace=stopped")) as (manager, client):
+        raykernels.get("stopped", "stopped").close()
+        until(lambda: not manager.is_alive())
+        manager.restart_kernel(now=True)
+        client.wait_for_ready(60)
+        assert raykernels.list_kernels("stopped") == []
+        assert run(client, "print(1)").endswith("it was closed. This is a new one.\n1\n")
+
+
 def test_what_can_never_fit_fails_the_launch(cluster):
     with pytest.raises(raykernels.Infeasible, match="GPU=9"):
         KernelManager(kernel_name=install("huge", "provisioner", "--gpus=9")).start_kernel()

@@ -65,7 +65,7 @@ class Bridge:
         self.notice = self.traffic.notice
         self.error: RayKernelsError | None = None
         """Why there is no kernel now."""
-        self.closed = False
+        self.stopped_on_purpose = self.start_on_demand = self.closed = False
         self.waiting = asyncio.Event()
         """Set once the kernel is known to be waiting for something."""
         self.on_shutdown: Callable[[bool], object] = self._obey_shutdown
@@ -89,6 +89,7 @@ class Bridge:
         """Create the kernel, or bring a dead one back. Returns once it answers."""
         assert self.request
         self.error, self._ready, self._ending = None, False, False
+        self.stopped_on_purpose = self.start_on_demand = False
         self.info = replace(self.info, state=State.pending, reason=None)
         self._settled.clear()
         self.waiting.clear()
@@ -294,7 +295,7 @@ class Bridge:
         elif event.restarted:
             self.traffic.fail_sent(KernelDied("The kernel was restarted."), event.shell, quietly=self._restarting)
         elif self._ready:  # else the answer to the launch says why
-            self.info = replace(self.info, reason=event.reason)
+            self.info, self.stopped_on_purpose = replace(self.info, reason=event.reason), event.expected
             self.on_gone(
                 KernelDied(f"The kernel {self.info.name!r} {'ended' if event.expected else 'died'}: {event.reason}.")
             )
@@ -303,6 +304,7 @@ class Bridge:
         if self.error:
             return
         had_started, self.error = self.info.state not in (State.pending, State.starting), error
+        self.stopped_on_purpose |= self.info.state == State.hibernated
         reason = info.reason if info else self.info.reason if had_started else None
         self.info = replace(self.info, state=State.dead, actor_name=None, reserved=False, reason=reason or str(error))
         mourner.release(self.info.id)
@@ -407,6 +409,8 @@ class Bridge:
             return self._once("drain", self._drain)
         if asleep or self.error or self.waiting.is_set():
             self._queue = deque(item for item in self._queue if not self.traffic.stand_in(*item[:2], item[2].msg_type))
+        if self.error and self.start_on_demand:
+            return self._once("start", self.start) if any(item[2].msg_type in _CELLS for item in self._queue) else None
         if self.error:
             return self._fail_queue(self.error)
         if asleep and any(channel == Channel.SHELL for channel, _, _ in self._queue):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 from typing import Any
 
 import ray
@@ -23,10 +24,16 @@ from .ops import SERVICE, Asker
 CONTROLLER, RELAY = "controller", "relay"
 
 
+@functools.cache
+def _remote(kind: type) -> Any:
+    """Ray uploads a class anew each time that it is wrapped."""
+    return ray.remote(kind)
+
+
 def create(kind: type, name: str, node_id: str, *args: object, **options: Any) -> Any:
     """A named, detached actor that holds no resources; or the one that already has that name."""
     return (
-        ray.remote(kind)
+        _remote(kind)
         .options(
             name=name,
             namespace=RAY_NAMESPACE,

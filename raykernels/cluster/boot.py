@@ -100,7 +100,7 @@ def _connect(address: str, **options: Any) -> None:
     try:
         ray.init(address, namespace=RAY_NAMESPACE, log_to_driver=False, logging_level=logging.ERROR, **options)
     except Exception as error:
-        gist = " ".join(str(error).split())[:400].rstrip(".")
+        gist = (str(error).strip().splitlines() or [repr(error)])[-1][:400].rstrip(".")
         raise ClusterUnreachable(
             f"Could not join the Ray cluster at {address}: {gist}. From outside the cluster, use ray://HEAD:10001 "
             "with the cluster's Python and Ray."

@@ -13,7 +13,7 @@ from ray.exceptions import ActorDiedError, RayError
 from ray.util.placement_group import placement_group_table
 
 from ..config import Config, Quota
-from ..errors import RayKernelsError
+from ..errors import KernelDied, RayKernelsError
 from ..model import KernelInfo, Request, State
 from ..net.rpc import spawn, within
 from ..policy.capacity import Node
@@ -120,9 +120,11 @@ class Kernels:
         try:
             self.install(record, await self.seat(record, record.id, record.request, restoring=False))
             self.metrics.starts.inc()
-        except RayKernelsError as error:
-            self.activity[record.id].error = error
-            self.bury(record, str(error).rstrip("."))
+        except Exception as error:
+            known = error if isinstance(error, RayKernelsError) else KernelDied(f"It could not start: {error!r}")
+            self.activity[record.id].error = known
+            self.bury(record, str(known).rstrip("."))
+            raise
 
     async def seat(self, record: Record, key: str, request: Request, *, restoring: bool) -> Seated:
         def seat(node: Node) -> Seat:

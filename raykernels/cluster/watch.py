@@ -47,6 +47,7 @@ class Watch:
             return
         idle_for = now - (tenant.idle_since or now)
         self._timer = self._loop.call_later(WORKING_TICK if idle_for < 0.3 else 0.5 if idle_for < 10 else 2, self._tick)
+        tenant.clients.forget_absent(tenant.seat.owner)
         if tenant.frozen:
             self._deaf_until = now + 3  # saving is our own work, and takes memory of its own
         elif reason := self._overdue(now) or self._measure(now):

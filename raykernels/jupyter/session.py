@@ -61,6 +61,10 @@ class Session:
     async def restart(self) -> None:
         """Never raises, since Jupyter would tell nobody: the next cell says what went wrong."""
         self.stopped.clear()
+        if self.bridge.error and self.bridge.stopped_on_purpose:
+            # Jupyter restarts whatever ends, which would undo `raykernels stop`, and even `down`.
+            self.bridge.start_on_demand = True
+            return
         with contextlib.suppress(RayKernelsError):
             await self._briefly(self.bridge.restart())
 

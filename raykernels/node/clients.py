@@ -26,6 +26,8 @@ from .spill import DiskSpill
 
 log = logging.getLogger(__name__)
 MAX_CLIENTS = 64
+FORGET_AFTER = 86400
+"""How long unread output is kept for a client that is not the owner."""
 Held = tuple[Channel, str, jupyter.Message]
 """A client's message that the kernel has not been given yet."""
 _CALLS = (Channel.MANAGE, Channel.PORTS, Channel.FILES)
@@ -158,6 +160,10 @@ class Clients:
     @handler
     async def leave(self, op: Leave, client: str) -> None:
         self._loop.call_later(0.05, self.forget, client)  # once the answer has gone
+
+    def forget_absent(self, owner: str | None) -> None:
+        for name in [name for name in self._clients if name != owner and self.silence(name) > FORGET_AFTER]:
+            self.forget(name)
 
     def forget(self, name: str) -> None:
         if name in self._clients:
