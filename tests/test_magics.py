@@ -124,7 +124,8 @@ def test_a_cell_runs_there_with_the_notebooks_files_and_variables(notebook):
     (notebook.folder / "data.txt").write_text("3")
     notebook.run("import os; a, b = 1, 2")
     cell = (
-        "%%raykernel -i a,b -o total -o pid\nimport os; pid = os.getpid(); total = a + b + int(open('data.txt').read())"
+        "%%raykernel -i a,b -o total -o pid\npid = __import__('os').getpid()"
+        "\ntotal = a + b + int(open('data.txt').read())"
     )
     reply, messages = notebook.execute(f"{cell}\nprint('hi'); total")
     (result,) = of_type(messages, "execute_result")
@@ -149,7 +150,8 @@ def test_output_and_traceback_both_show_and_run_all_stops(notebook):
 def test_plots_updates_and_help(notebook):
     reply, messages = notebook.execute(
         "%%raykernel\nimport matplotlib.pyplot as plt; from IPython.display import clear_output\n"
-        "clear_output(wait=True); handle = display(1, display_id=True); handle.update(2); plt.plot([1]); plt.show()\nlen?"
+        "clear_output(wait=True); handle = display(1, display_id=True); handle.update(2)\n"
+        "plt.plot([1]); plt.show()\nlen?"
     )
     clear, shown, update, plot = of_type(messages, "clear_output", "display_data", "update_display_data")
     assert clear["content"]["wait"] and shown["content"]["transient"] == update["content"]["transient"] != {}
@@ -162,14 +164,15 @@ def test_capture(notebook):
     assert notebook.run("got.stdout, got.outputs[0].data") == "('out\\n', {'text/plain': '7'})"
 
 
-def test_a_thread_prints_under_its_cell_after_that_has_ended(notebook):
+def test_a_thread_prints_under_its_cell_after_that_has_ended(notebook, tmp_path):
+    go = str(tmp_path / "go")
     cell = notebook.client.execute(
-        "%%raykernel\nimport threading; go = threading.Event()\n"
-        "threading.Thread(target=lambda: (go.wait(), print('late', flush=True))).start()"
+        f"%%raykernel\nimport os, threading, time\ndef later():\n    while not os.path.exists({go!r}):"
+        " time.sleep(0.01)\n    print('late', flush=True)\nthreading.Thread(target=later).start()"
     )
     assert reply_to(notebook, cell)["status"] == "ok"
-    notebook.client.execute("%%raykernel\ngo.set()")
-    assert read_until(notebook, says("late"))[-1]["parent_header"]["msg_type"] == "execute_request"
+    (tmp_path / "go").touch()
+    assert read_until(notebook, says("late"))[-1]["parent_header"]["msg_id"] == cell
 
 
 def test_input(notebook):
@@ -185,7 +188,7 @@ def test_input(notebook):
     assert notebook.execute(code, allow_stdin=False)[0]["ename"] == "StdinNotImplementedError"
 
 
-@pytest.mark.parametrize("waiting", [FOREVER, "input()"])
+@pytest.mark.parametrize("waiting", [FOREVER, "input()"], ids=["working", "asking"])
 def test_output_is_live_and_an_interrupt_reaches_the_cell(notebook, waiting):
     cell = notebook.client.execute(f"%%raykernel\nkept = 5; print('working', flush=True); {waiting}", allow_stdin=True)
     read_until(notebook, says("working"))
