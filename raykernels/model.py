@@ -19,6 +19,9 @@ Resources = dict[str, float]
 Isolation = Literal["process", "sandbox", "node"]
 ISOLATIONS: tuple[Isolation, ...] = ("process", "sandbox", "node")  # weakest first
 
+ISOLATED = "isolated"
+"""The resource that a single-use node offers."""
+
 MIN_MEMORY = 64 * 2**20
 _NAME = re.compile(r"\w[\w.@+-]{0,62}")
 _MISSPELT = {
@@ -89,6 +92,15 @@ class LinkInfo(Struct, frozen=True):
     reconnects: int = 0
 
 
+class SandboxInfo(Struct, frozen=True):
+    """What a kernel's sandbox is made of, and which of a sandbox's promises it cannot keep there."""
+
+    method: Literal["bubblewrap", "landlock"]
+    network: Literal["outbound", "none", "node"]
+    debugger: bool
+    gaps: dict[str, str] = {}
+
+
 class KernelInfo(Struct, frozen=True, kw_only=True):
     id: str
     name: str
@@ -98,6 +110,7 @@ class KernelInfo(Struct, frozen=True, kw_only=True):
     reserved: bool = False
     profile: str | None = None
     isolation: Isolation = "process"
+    sandbox: SandboxInfo | None = None
     node_id: str | None = None
     host: str | None = None
     pid: int | None = None

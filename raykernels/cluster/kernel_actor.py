@@ -20,7 +20,7 @@ from ..units import format_resources
 from ..wire import ops
 from ..wire.health import Diagnose, Diagnosis, ProbeShm, ShmReport
 from ..wire.ops import Cell, Describe, Ended, History, Launch, Restart
-from . import actors, service
+from . import actors, service, single_use
 from .handover import Handover
 from .ops import (
     CanResizeHere,
@@ -81,6 +81,8 @@ class KernelActor(actors.Served):
             await tenant.reservation.adopt(op.group)
         elif not await tenant.reservation.take(op.seat.request.resources, tenant.label, from_batch=op.from_batch):
             return None
+        if op.seat.request.isolation == "node":
+            await single_use.take_node(op.seat)
         self._tenant = tenant
         self.dispatcher.add(Orders(tenant))
         self.dispatcher.add(Handover(tenant))

@@ -163,6 +163,7 @@ class Placer:
                     claimed.kill()
                     raise
                 if status:
+                    spot.node.draining |= request.isolation == "node"
                     return Seated(claimed, status, spot, waited)
                 spare = claimed
             except RayError as error:

@@ -21,7 +21,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from .. import __version__, paths
-from ..config import Config
+from ..config import Config, Sandbox
 from ..net.rpc import handler
 from ..node import isolation, mounts, shm
 from ..policy import health
@@ -39,6 +39,7 @@ class Errand(Struct):
 
     scratch_dir: str | None
     relay: str | None
+    sandbox: Sandbox = Sandbox()
 
 
 class Answer(Struct):
@@ -65,7 +66,7 @@ class Doctor:
     @handler
     async def diagnose(self, op: Diagnose) -> Diagnosis:
         config, relay = self._config(), self._relay()
-        answers = await self._survey(op.timeout, Errand(config.scratch_dir, relay))
+        answers = await self._survey(op.timeout, Errand(config.scratch_dir, relay, config.sandbox))
         report = _report(answers)
         nodes = [answer.health for answer in answers if answer.health]
         checks = [Check("nodes", *health.judge_answers(nodes, len(answers)))]
@@ -125,11 +126,13 @@ def _examine(node: dict[str, Any], request: bytes) -> bytes:
     answer = Answer(_examine_store(node))
     errand: Errand | None = decode(request, Errand | None)
     if errand:
+        levels = isolation.available(errand.sandbox)
         answer.health = NodeHealth(
             label=answer.shm.label,
             versions=Versions(platform.python_version(), __version__, ray.__version__),
             scratch=_examine_scratch(errand.scratch_dir),
-            isolation=isolation.available(),
+            isolation=levels,
+            sandbox=None if levels["sandbox"] else isolation.describe(errand.sandbox),
             relay_problem=errand.relay and _dial(errand.relay),
         )
     return encode(answer)

@@ -16,6 +16,9 @@ class TemplateActor(Served):
     def __init__(self, preload: list[str], inherited: list[str], variables: dict[str, str], in_folder: bool) -> None:
         self._preload, self._cwd = preload, os.getcwd() if in_folder else "/"
         self._variables = {**variables, **environment.matching(os.environ, [*environment.INHERITED, *inherited])}
+        # Sandboxes are forked from it too. A kernel that may have the token gets it with its claim.
+        for name in environment.matching(self._variables, ["RAY_AUTH_*", "RAY_TLS_*", "RAY_REDIS_*", "REDIS_PASSWORD"]):
+            del self._variables[name]
         if in_folder:
             self._variables["RAYKERNELS_WORKING_DIR"] = self._cwd
         self._template: Template | None = None

@@ -30,6 +30,7 @@ from ..policy.capacity import shortfall
 from ..units import format_resources
 from ..wire.calls import encode
 from ..wire.ops import Ended, Launch, Notice
+from .confinement import Confinement
 from .environments import variables_at_launch
 from .ops import Changed, Resume, Room, Seat, Status, TemplateFor
 from .reservation import Reservation
@@ -62,13 +63,18 @@ class Tenant:
         self._loan: tuple[int, float] | None = None
         self._resuming: asyncio.Task[None] | None = None
         try:
-            self.scratch = environment.scratch_for(seat.config, seat.info.namespace)
+            self.confinement = Confinement(lambda: self.seat)
         except OSError as error:
             raise InvalidRequest(
                 f"The node cannot use {error.filename}: {error.strerror}. Check scratch_dir."
             ) from None
+        self.scratch = self.confinement.scratch
         self.files = FileService(self.scratch)
-        self.ports = PortService(lambda: self.process.ready.pid if self.process else None)
+        self.files.may_share = not self.confinement.sandboxed
+        self.ports = PortService(
+            lambda: self.process.ready.pid if self.process else None,
+            lambda: self.process.ready.dialer if self.process else "",
+        )
 
     @property
     def request(self) -> Request:
@@ -100,6 +106,7 @@ class Tenant:
             resources=self.request.resources,
             reserved=not self.lacking and not self.reservation.borrowed,
             pid=self.process.ready.pid if self.process else None,
+            sandbox=self.process.ready.sandbox if self.process else None,
             actor_name=None if state == State.dead else self.actor_name,
             scratch=str(self.scratch),
             usage=self.meter.usage if self.meter and self.process else Usage(),
@@ -138,10 +145,11 @@ class Tenant:
     def grant_variables(self) -> dict[str, str]:
         threads = environment.thread_variables(self.request.resources.get("CPU", 0))
         theirs = {**self.request.runtime_env.get("env_vars", {}), **(self.launch.env if self.launch else {})}
-        return {
+        variables = {
             **{name: count for name, count in threads.items() if name not in theirs},
             "CUDA_VISIBLE_DEVICES": ",".join(self.reservation.gpu_ids),
         }
+        return self.confinement.grant(variables, self.reservation.gpu_ids)
 
     def _claim(self, launch: Launch) -> Claim:
         info, runtime_env = self.seat.info, self.request.runtime_env
@@ -161,15 +169,18 @@ class Tenant:
         }
         plain = {name: os.path.expandvars(value) for name, value in variables_at_launch(self.request).items()}
         theirs = {name: value for name, value in {**plain, **launch.env}.items() if name != "CUDA_VISIBLE_DEVICES"}
-        return Claim(str(self.scratch), launch.cwd or "", ours, theirs, self.request.kernel_name, launch.moved)
+        claim = Claim(str(self.scratch), launch.cwd or "", ours, theirs, self.request.kernel_name, launch.moved)
+        return self.confinement.restrict(claim)
 
     async def start_process(self, launch: Launch) -> Process:
         """Messages are held until `cells.serve` is called."""
         self.launch = launch
         for last_try in (False, True):
-            process = Process(self.cells.from_kernel, self.inside)
+            process = Process(self.cells.from_kernel, self.inside, lambda: self.confinement.ceiling(saving=self.frozen))
             try:
-                await process.start(self._template, self._claim(launch))
+                await process.start(
+                    self._template, self._claim(launch), self.confinement.walls(self.reservation.gpu_ids)
+                )
                 break
             except TemplateGone:
                 if last_try:
@@ -182,7 +193,7 @@ class Tenant:
             raise KernelDied(f"The kernel ended as it started: {self.reason}.")
         self.process = self.cells.running = process
         self.meter = Meter(process.ready.keeper)
-        self.files.cwd = Path(process.ready.cwd)
+        self.files.cwd = self.confinement.served(Path(process.ready.cwd))
         self.cells.active_at = time.time()
         process.exited.add_done_callback(lambda exited: process is self.process and spawn(self.end(exited.result())))
         return process
@@ -283,6 +294,7 @@ class Tenant:
             await self.process.ask("raykernels_setenv_request", self.grant_variables())
 
     async def gpu_used(self) -> bool:
-        if self.process is None or self.request.kernel_name:
+        # A sandbox keeps the devices that it was built with, whatever its kernel says.
+        if self.process is None or self.request.kernel_name or self.confinement.sandboxed:
             return True
         return bool((await self.process.ask("raykernels_request", {"op": "gpu_used"})).get("used", True))

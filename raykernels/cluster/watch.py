@@ -73,7 +73,10 @@ class Watch:
         tenant = self._tenant
         if tenant.meter is None or tenant.process is None:
             return None
-        usage, limit = tenant.meter.read(), tenant.request.resources.get("memory")
+        usage, limit = tenant.meter.read(), tenant.confinement.memory_limit
+        tenant.process.follow_limits()
+        if reason := tenant.confinement.excess(tenant.process.ready):
+            return reason
         # CPU use is an average, so a cell that has just ended still shows in it.
         if usage.cpu > idle.NOISY and now > self._deaf_until and tenant.meter.since > tenant.cells.active_at:
             tenant.noisy_at = now

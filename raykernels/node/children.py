@@ -10,6 +10,7 @@ import socket
 import sys
 import traceback
 from collections.abc import Callable, Collection
+from typing import Protocol
 
 import psutil
 
@@ -48,7 +49,11 @@ class Signals:
         self._writer.close()
 
 
-def fork(run: Callable[[], object], close: Collection[socket.socket | Signals] = ()) -> int:
+class Closable(Protocol):
+    def close(self) -> None: ...
+
+
+def fork(run: Callable[[], object], close: Collection[Closable] = ()) -> int:
     """Run `run` in a child that leads its own session, and has a new process's signal handling."""
     if pid := os.fork():
         return pid

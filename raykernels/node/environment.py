@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 from .. import paths
 from ..config import Config
+from .folder import Folder
 from .protocol import Claim
 
 INHERITED = (
@@ -53,9 +54,14 @@ def short_tmp() -> str:
     return folder if len(folder := tempfile.gettempdir()) < 50 else "/tmp"
 
 
-def scratch_for(config: Config, namespace: str) -> Path:
-    root = paths.private_dir(Path(config.scratch_dir) if config.scratch_dir else paths.home() / "scratch")
-    return paths.private_dir(root / namespace)
+def scratch_root(config: Config) -> Path:
+    return paths.private_dir(Path(config.scratch_dir) if config.scratch_dir else paths.home() / "scratch")
+
+
+def scratch_for(config: Config, namespace: str, *, sandboxed: bool = False) -> Path:
+    """Sandboxed kernels have their own: a kernel imports from its scratch, and one outside must not import theirs."""
+    root = scratch_root(config)
+    return paths.private_dir((paths.private_dir(root / ".sandboxed") if sandboxed else root) / namespace)
 
 
 class Packages(NamedTuple):
@@ -112,8 +118,9 @@ def _fill(draft: Packages, python: Path) -> None:
 def starting_folder(claim: Claim) -> str:
     if claim.moved and claim.cwd.startswith(claim.scratch + os.sep):
         with contextlib.suppress(OSError):
-            os.makedirs(claim.cwd, exist_ok=True)
-    if claim.cwd and (os.path.isdir(claim.cwd) or not claim.moved):
+            Folder(Path(claim.scratch), os.path.relpath(claim.cwd, claim.scratch)).make()
+            return claim.cwd
+    elif claim.cwd and (not claim.moved or os.path.isdir(claim.cwd)):
         return claim.cwd
     return os.environ.get("RAYKERNELS_WORKING_DIR") or claim.scratch
 

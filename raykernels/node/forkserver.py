@@ -1,6 +1,7 @@
 """The template: a single-threaded process that has imported ipykernel, and forks a keeper for each connection.
 
 It keeps a few keepers forked ahead, each with a blank kernel that is initialised and waits for its claim.
+A sandbox holds one namespace's scratch, so those are forked ahead for the few that last asked for one.
 """
 
 from __future__ import annotations
@@ -14,59 +15,107 @@ import socket
 import sys
 import time
 
-from . import children, keeper, kernel, protocol
-from .protocol import Failed, Ready, Recipe
+from ..errors import IsolationUnavailable
+from . import backstop, children, keeper, kernel, protocol, sandbox
+from .protocol import Failed, Ready, Recipe, Walls
+from .sandbox import linux
 
 REFILL_DELAY = 0.15
 """Forking ahead waits this long, so that it does not compete with the first cell of the kernel just taken."""
+WARM_SANDBOXES, WARM_FOR = 4, 3600
 
 
-def serve(control: socket.socket, recipe: Recipe) -> None:
-    listener = socket.socket(socket.AF_UNIX)
-    listener.bind(recipe.socket)
-    listener.listen(256)
-    signals = children.Signals()
-    children.adopt_orphans()
-    keepers: set[int] = set()
-    blanks: dict[int, socket.socket] = {}
+class Server:
+    def __init__(self, control: socket.socket, recipe: Recipe) -> None:
+        self._control, self._recipe = control, recipe
+        self._plain, self._sandboxed = _listen(recipe.socket), _listen(recipe.socket + protocol.SANDBOXED)
+        self._signals = children.Signals()
+        self._keepers: set[int] = set()
+        self._blanks: dict[int, tuple[Walls | None, socket.socket]] = {}
+        self._asked_for: dict[Walls, float] = {}
+        """The sandboxes that were last asked for, and when; the latest comes last."""
+        self._refill_at = 0.0
 
-    def fork_keeper(*also_close: socket.socket) -> None:
+    def serve(self) -> None:
+        children.adopt_orphans()
+        protocol.send(self._control, Ready(pid=os.getpid()))
+        while True:
+            wanted = self._tend()
+            timeout = max(0, self._refill_at - time.monotonic()) if wanted else 60 if self._asked_for else None
+            watched = [self._control, self._plain, self._sandboxed, self._signals.socket]
+            readable = select.select(watched, [], [], timeout)[0]
+            if self._control in readable:
+                update = protocol.receive(self._control)
+                if not isinstance(update, Recipe):
+                    return
+                self._recipe = update
+            if self._signals.socket in readable:
+                if self._signals.terminated():
+                    return
+                self._reap()
+            for listener in (self._plain, self._sandboxed):
+                if listener in readable:
+                    with listener.accept()[0] as connection, contextlib.suppress(OSError):
+                        self._hand_over(connection, sandboxed=listener is self._sandboxed)
+                    self._refill_at = time.monotonic() + REFILL_DELAY
+            if wanted and not readable:
+                self._fork_keeper(wanted[0])
+
+    def _tend(self) -> list[Walls | None]:
+        """Drop the blanks that are no longer worth keeping, and say which are missing."""
+        recent = list(self._asked_for.items())[-WARM_SANDBOXES:] if self._recipe.blanks else []
+        self._asked_for = {walls: at for walls, at in recent if time.monotonic() < at + WARM_FOR}
+        wanted: list[Walls | None] = [*[None] * self._recipe.blanks, *self._asked_for]
+        for pid, (walls, _) in list(self._blanks.items()):
+            if walls in wanted:
+                wanted.remove(walls)
+            else:
+                self._blanks.pop(pid)[1].close()
+        return wanted
+
+    def _reap(self) -> None:
+        for pid in children.reap():
+            self._keepers.discard(pid)
+            if pid in self._blanks:
+                self._blanks.pop(pid)[1].close()
+                self._refill_at = time.monotonic() + 1
+        children.kill_children(spare=self._keepers)  # what a keeper that was killed has left
+
+    def _fork_keeper(self, walls: Walls | None, *also_close: socket.socket) -> int:
+        if walls:
+            with contextlib.suppress(IsolationUnavailable):  # the keeper reports it
+                sandbox.choose(walls.method)  # so that its keepers need not try again
         ours, theirs = socket.socketpair()
-        close = [control, listener, signals, ours, *blanks.values(), *also_close]
-        pid = children.fork(lambda: keeper.keep(theirs, recipe), close)  # type: ignore[arg-type]
+        close: list[children.Closable] = [self._control, self._plain, self._sandboxed, self._signals, ours, *also_close]
+        close += [blank for _, blank in self._blanks.values()]
+        pid = children.fork(lambda: keeper.keep(theirs, self._recipe, walls), close)
         theirs.close()
-        keepers.add(pid)
-        blanks[pid] = ours
+        self._keepers.add(pid)
+        self._blanks[pid] = walls, ours
+        return pid
 
-    refill_at = 0.0
-    protocol.send(control, Ready(pid=os.getpid()))
-    while True:
-        wanting = len(blanks) < recipe.blanks
-        timeout = max(0, refill_at - time.monotonic()) if wanting else None
-        readable = select.select([control, listener, signals.socket], [], [], timeout)[0]
-        if control in readable:
-            update = protocol.receive(control)
-            if not isinstance(update, Recipe):
+    def _hand_over(self, connection: socket.socket, *, sandboxed: bool) -> None:
+        if linux.is_from_a_sandbox(connection):
+            return
+        walls = None
+        if sandboxed:
+            if not select.select([connection], [], [], 10)[0]:
                 return
-            recipe = update
-        if signals.socket in readable:
-            if signals.terminated():
+            if not isinstance(said := protocol.receive(connection), Walls):
                 return
-            for pid in children.reap():
-                keepers.discard(pid)
-                if pid in blanks:
-                    blanks.pop(pid).close()
-                    refill_at = time.monotonic() + 1
-            children.kill_children(spare=keepers)  # what a keeper that was killed has left
-        elif listener in readable:
-            with listener.accept()[0] as connection:
-                if not blanks:
-                    fork_keeper(connection)
-                with blanks.pop(next(iter(blanks))) as blank, contextlib.suppress(OSError):
-                    socket.send_fds(blank, [b"!"], [connection.fileno()])
-            refill_at = time.monotonic() + REFILL_DELAY
-        elif not readable:
-            fork_keeper()
+            walls = said
+            self._asked_for.pop(walls, None)
+            self._asked_for[walls] = time.monotonic()
+        ready = (pid for pid, (its_walls, _) in self._blanks.items() if its_walls == walls)
+        with self._blanks.pop(next(ready, 0) or self._fork_keeper(walls, connection))[1] as blank:
+            socket.send_fds(blank, [b"!"], [connection.fileno()])
+
+
+def _listen(path: str) -> socket.socket:
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(path)
+    listener.listen(256)
+    return listener
 
 
 def main(descriptor: int) -> None:
@@ -80,7 +129,8 @@ def main(descriptor: int) -> None:
             return
         # The collector would otherwise write to every object's header, and so copy every page.
         gc.freeze()
-        serve(control, recipe)
+        backstop.sweep()
+        Server(control, recipe).serve()
     finally:
         shutil.rmtree(os.path.dirname(recipe.socket), ignore_errors=True)
         os._exit(0)

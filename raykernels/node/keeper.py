@@ -12,34 +12,41 @@ import shutil
 import signal
 import socket
 import sys
-import tempfile
 import uuid
 from collections.abc import Callable
 from pathlib import Path
 
+import msgspec
 from jupyter_client.connect import write_connection_file
 from jupyter_client.kernelspec import KernelSpecManager
 from msgspec.structs import replace
 
-from . import children, environment, kernel, protocol
-from .protocol import Claim, Exited, Failed, Interrupt, Line, Ready, Recipe, Unfit
+from ..errors import IsolationUnavailable
+from . import backstop, children, environment, isolation, kernel, protocol, sandbox
+from .protocol import Ceiling, Claim, Exited, Failed, Interrupt, Line, Ready, Recipe, Unfit, Walls
+from .sandbox.box import Box
 
 LAST_WORDS = 2000
+CGROUP_TICK = 0.25
 
 
 class Keeper:
-    def __init__(self, recipe: Recipe, folder: Path) -> None:
-        self._recipe, self._folder = recipe, folder
+    def __init__(self, recipe: Recipe, walls: Walls | None, home: Path) -> None:
+        self._recipe, self._walls = recipe, walls
+        self._home = self._folder = home
+        self._box: Box | None = None
+        self.backstop = backstop.Backstop(home.name)
         self._signals = children.Signals()
         self._output, self._output_end = socket.socketpair()
         self._sockets = [self._output]
         self._last_words = b""
         self._pid = 0
-        (folder / "tmp").mkdir()
+        (home / "tmp").mkdir()
 
     def run(self, template: socket.socket) -> None:
         self._sockets.append(template)
-        self._start(lambda pipe: kernel.run(pipe, self._folder, self._recipe.preload, forked=True))
+        with contextlib.suppress(IsolationUnavailable):  # the claim tries again, and reports it
+            self._start_blank()
         descriptors = socket.recv_fds(template, 1, 1)[1]
         template.close()
         if not descriptors:
@@ -49,15 +56,30 @@ class Keeper:
         claim = protocol.receive(self._actor)
         if isinstance(claim, Claim):
             claim = replace(claim, cwd=environment.starting_folder(claim))
-            answer = self._claim(claim)
+            try:
+                answer = self._claim(claim)
+            except IsolationUnavailable as error:
+                answer = Failed(str(error), unavailable=True)
             if isinstance(answer, Ready):
-                answer = replace(answer, pid=self._pid, keeper=os.getpid(), folder=str(self._folder), cwd=claim.cwd)
+                answer = self._ready(claim, answer.interrupt_by_message)
             if answer:
                 protocol.send(self._actor, answer)
             if isinstance(answer, Ready) and (exited := self._watch()):
                 protocol.send(self._actor, exited)
 
+    def _ready(self, claim: Claim, by_message: bool) -> Ready:
+        box, folder = self._box, str(self._folder)
+        ready = Ready(self._pid, os.getpid(), folder, str(self._home), claim.cwd, self._connection, by_message)
+        return replace(ready, sandbox=box.info, dialer=box.dialer.getsockname() if box.dialer else "") if box else ready
+
+    def _start_blank(self) -> None:
+        self._start(lambda pipe: kernel.run(pipe, self._folder, self._recipe.preload, forked=True))
+
     def _start(self, run: Callable[[socket.socket], object]) -> None:
+        if self._walls:
+            self._box = sandbox.build(self._walls, self._home / "box")
+            self._box.info = isolation.completed(self._box.info, ray=self._walls.ray)
+            self._folder = self._box.folder
         self._pipe, theirs = socket.socketpair()
         self._connection = write_connection_file(
             str(self._folder / kernel.CONNECTION_FILE),
@@ -67,24 +89,34 @@ class Keeper:
         )[1]
 
         def child() -> None:
-            children.die_with_parent()
+            if not self._box or self._box.info.method != "bubblewrap":  # which ends with the keeper by itself
+                children.die_with_parent()
             for stream in (1, 2):
                 os.dup2(self._output_end.fileno(), stream)
             self._output_end.close()
             run(theirs)
 
-        self._pid = children.fork(child, [*self._sockets, self._signals, self._pipe])
+        fork = self._box.fork if self._box else children.fork
+        self._pid = fork(child, [*self._sockets, self._signals, self._pipe])
         theirs.close()
 
     def _claim(self, claim: Claim) -> Line | None:
+        if not self._pid:
+            children.kill_children()
+            self._start_blank()
+        if self._box:
+            debugger = {} if self._box.info.debugger else {"RAYKERNELS_DEBUGGER": "off"}
+            claim = replace(claim, ours={**claim.ours, **self._box.variables, **debugger})
         if claim.kernel_name:
-            return self._start_other(claim, claim.kernel_name)
+            self._discard()
+            self._start(lambda pipe: self._exec_other(claim, claim.kernel_name or "", pipe))
+            return self._watch(self._pipe)
         answer = self._offer(claim)
-        if isinstance(answer, Unfit | Exited) and not os.path.exists(self._folder / kernel.CLAIMED):
+        if isinstance(answer, Unfit | Exited) and not os.path.lexists(self._folder / kernel.CLAIMED):
             self._discard()
             self._start(lambda pipe: self._exec_ipython(claim, pipe))
             answer = self._offer(claim)
-        return replace(answer, connection=self._connection) if isinstance(answer, Ready) else answer
+        return answer
 
     def _offer(self, claim: Claim) -> Line | None:
         with contextlib.suppress(OSError):  # a blank that has died shows as Exited
@@ -108,29 +140,37 @@ class Keeper:
         arguments = [str(pipe.fileno()), str(self._folder), *self._recipe.preload]
         self._exec(claim, [*environment.python_command("kernel"), *arguments], {})
 
-    def _start_other(self, claim: Claim, name: str) -> Line:
-        self._discard()
+    def _exec_other(self, claim: Claim, name: str, pipe: socket.socket) -> None:
+        """In the child, for a kernelspec in scratch must be read only inside its sandbox."""
         manager = KernelSpecManager()
         own = environment.packages(Path(claim.scratch)).root / "share/jupyter/kernels"
         manager.kernel_dirs = [str(own), *manager.kernel_dirs]
         found = manager.find_kernel_specs()
         if name.lower() not in found:
-            return Failed(f"This node has no kernel called {name!r}. It has: {', '.join(sorted(found))}.")
+            listing = ", ".join(sorted(found))
+            return protocol.send(pipe, Failed(f"This node has no kernel called {name!r}. It has: {listing}."))
         spec = manager.get_kernel_spec(name)
         file = str(self._folder / kernel.CONNECTION_FILE)
         argv = [a.replace("{connection_file}", file).replace("{resource_dir}", spec.resource_dir) for a in spec.argv]
-        self._start(lambda pipe: self._exec(claim, argv, spec.env))
-        return Ready(connection=self._connection, interrupt_by_message=spec.interrupt_mode == "message")
+        protocol.send(pipe, Ready(interrupt_by_message=spec.interrupt_mode == "message"))
+        self._exec(claim, argv, spec.env)
 
     def _watch(self, pipe: socket.socket | None = None) -> Line | None:
         """Until the kernel says something on `pipe` or exits; None if the actor goes first."""
         watched = [self._actor, self._output, self._signals.socket, *([pipe] if pipe else [])]
+        dialer = self._box and self._box.dialer
+        watched += [dialer] if dialer else []
         while True:
-            readable = select.select(watched, [], [])[0]
+            readable = select.select(watched, [], [], CGROUP_TICK if self.backstop.active else None)[0]
+            if used := self.backstop.tripped():
+                children.kill_children()
+                return Exited(-signal.SIGKILL, "", used, self.backstop.ceiling.limit)
+            if self._box and dialer in readable:
+                self._box.answer_dial()
             if self._output in readable:
                 self._last_words = (self._last_words + self._output.recv(65536))[-LAST_WORDS:]
             if pipe and pipe in readable:
-                if answer := protocol.receive(pipe):
+                if answer := _answer(pipe):
                     return answer
                 watched.remove(pipe)
             if self._signals.socket in readable:
@@ -140,19 +180,32 @@ class Keeper:
                     children.kill_children()
                     return Exited(code, self._last_words.decode(errors="replace"))
             if self._actor in readable:
-                if not isinstance(protocol.receive(self._actor), Interrupt):
+                order = protocol.receive(self._actor)
+                if isinstance(order, Ceiling):
+                    self.backstop.set(order)
+                elif not isinstance(order, Interrupt):
                     return None
-                if self._pid > 1:
+                elif self._pid > 1:
                     os.killpg(self._pid, signal.SIGINT)
 
 
-def keep(template: socket.socket, recipe: Recipe) -> None:
+def _answer(pipe: socket.socket) -> Line | None:
+    """By now a kernel may have run its user's code, so it cannot make the keeper wait, or say much."""
+    with contextlib.suppress(OSError, msgspec.DecodeError):
+        if isinstance(answer := protocol.parse(pipe.recv(65536)), Ready | Unfit | Failed):
+            return answer
+    return None
+
+
+def keep(template: socket.socket, recipe: Recipe, walls: Walls | None) -> None:
     children.adopt_orphans()
-    folder = Path(tempfile.mkdtemp(prefix="raykernel-", dir=environment.short_tmp()))
-    keeper = Keeper(recipe, folder)  # held to the end, for the actor reads the closing of its socket as "all gone"
+    # Under an older Landlock, a name that cannot be guessed is what guards the sockets in it.
+    (home := Path(environment.short_tmp(), backstop.PREFIX + os.urandom(10).hex())).mkdir(mode=0o700)
+    keeper = Keeper(recipe, walls, home)  # held to the end: the actor reads the closing of its socket as "all gone"
     try:
         with contextlib.suppress(ConnectionError):
             keeper.run(template)
     finally:
         children.kill_children()
-        shutil.rmtree(folder, ignore_errors=True)
+        keeper.backstop.close()
+        shutil.rmtree(home, ignore_errors=True)

@@ -33,6 +33,7 @@ from ipykernel.kernelapp import IPKernelApp
 from .. import load_ipython_extension
 from . import agent, children, environment, own, protocol
 from .protocol import Claim, Failed, Ready, Unfit
+from .sandbox import box
 
 CONNECTION_FILE = "connection.json"
 CLAIMED = "claimed"
@@ -116,6 +117,7 @@ class App(IPKernelApp):
 
     def finish(self) -> None:
         assert self.shell
+        box.adapt(self.kernel)
         agent.install(self.kernel)
         load_ipython_extension(self.shell)
         super().init_extensions()

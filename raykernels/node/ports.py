@@ -15,6 +15,7 @@ import psutil
 from ..errors import InvalidRequest, RayKernelsError
 from ..net.rpc import handler
 from ..wire.ports import PIECE, PortCheck, PortClose, PortConnect, PortRead, PortWrite
+from .sandbox import network
 
 MAX_CONNECTIONS = 256
 STARTING = 3.0
@@ -31,8 +32,9 @@ class _Connection:
 
 
 class PortService:
-    def __init__(self, pid: Callable[[], int | None]) -> None:
-        self._pid = pid
+    def __init__(self, pid: Callable[[], int | None], dialer: Callable[[], str] = str) -> None:
+        """`dialer` gives the way into the kernel's network namespace, if it has its own."""
+        self._pid, self._dialer = pid, dialer
         # A number from the kernel's previous actor must not name a connection here.
         self._numbers = itertools.count(random.SystemRandom().getrandbits(48))
         self._connections: dict[int, _Connection] = {}
@@ -53,7 +55,7 @@ class PortService:
     async def connect(self, op: PortConnect) -> int:
         host = await self._host(op.port)
         try:
-            reader, writer = await asyncio.wait_for(asyncio.open_connection(host, op.port, limit=PIECE), 10)
+            reader, writer = await asyncio.wait_for(self._open(host, op.port), 10)
         except (OSError, asyncio.TimeoutError) as error:
             raise RayKernelsError(f"The kernel's server on port {op.port} does not accept: {error!r}.") from None
         if len(self._connections) >= MAX_CONNECTIONS:
@@ -90,6 +92,14 @@ class PortService:
         for number in list(self._connections):
             self._drop(number)
 
+    async def _open(self, host: str, port: int) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        if not (dialer := self._dialer()):
+            return await asyncio.open_connection(host, port, limit=PIECE)
+        with await asyncio.to_thread(network.socket_in, dialer, host) as inside:
+            inside.setblocking(False)
+            await asyncio.get_running_loop().sock_connect(inside, (host, port))
+            return await asyncio.open_connection(sock=inside.dup(), limit=PIECE)
+
     def _drop(self, number: int) -> None:
         if connection := self._connections.pop(number, None):
             connection.writer.close()
@@ -107,7 +117,7 @@ class PortService:
     async def _host(self, port: int) -> str:
         """Asked for every connection: a port that the kernel gave up may be somebody else's by now."""
         pid = self._pid()
-        listening = await asyncio.to_thread(_listening, pid) if pid else {}
+        listening = await asyncio.to_thread(network.listening if self._dialer() else _listening, pid) if pid else {}
         if port not in listening:
             others = ", ".join(map(str, sorted(listening))) or "none"
             raise InvalidRequest(

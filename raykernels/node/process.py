@@ -5,27 +5,31 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
+import os
 import shutil
 import signal
+import stat
 import uuid
 from collections.abc import Callable
 from typing import Any
 
 import zmq
 
-from ..errors import InvalidRequest, KernelDied
+from ..errors import InvalidRequest, IsolationUnavailable, KernelDied
 from ..net.rpc import Dispatcher, spawn, within
 from ..net.sockets import Stream, new_author, new_socket
+from ..units import format_size
 from ..wire import jupyter
 from ..wire.calls import MAX_CALL, Call, ProtocolError, decode, encode
 from ..wire.journal import Part
 from ..wire.jupyter import CONTENT, HEADER, PARENT, Message, Signer
 from ..wire.session import Channel
-from . import own, protocol
-from .protocol import Claim, Exited, Failed, Interrupt, Ready
+from . import backstop, own, protocol
+from .protocol import Ceiling, Claim, Exited, Failed, Interrupt, Ready, Walls
 
 ANSWER_WITHIN = 120
 EXIT_WITHIN = 2
+MAX_OWN_CALLS = 32
 _OURS = b"actor"
 
 OnMessage = Callable[[Channel, str, Message], None]
@@ -39,6 +43,9 @@ class TemplateGone(Exception):
 def describe_exit(exited: protocol.Line | None) -> str:
     if not isinstance(exited, Exited):
         return "its keeper process was killed"
+    if exited.used:
+        figures = f"{format_size(exited.used)} of memory, and its limit is {format_size(exited.limit)}"
+        return f"it used {figures}. Ask for more with memory=, or --memory"
     if exited.code >= 0:
         reason = f"its process exited with code {exited.code}"
     else:
@@ -50,8 +57,11 @@ def describe_exit(exited: protocol.Line | None) -> str:
 
 
 class Process:
-    def __init__(self, on_message: OnMessage, inside: Dispatcher) -> None:
+    def __init__(self, on_message: OnMessage, inside: Dispatcher, ceiling: Callable[[], Ceiling] = Ceiling) -> None:
         self._on_message, self._inside = on_message, inside
+        self._ceiling, self._ceiling_set = ceiling, Ceiling()
+        self._pinned: list[int] = []
+        self._own_calls = 0
         self._author = new_author()
         self._streams: dict[Channel, Stream] = {}
         self._asked: dict[str, asyncio.Future[Message]] = {}
@@ -65,11 +75,11 @@ class Process:
         self.info: dict[str, Any] = {}
         """Its kernel_info_reply."""
 
-    async def start(self, template: str, claim: Claim) -> None:
+    async def start(self, template: str, claim: Claim, walls: Walls | None = None) -> None:
         """Returns once the kernel answers."""
         try:
-            reader, self._writer = await asyncio.open_unix_connection(template)
-            self._writer.write(protocol.line(claim))
+            reader, self._writer = await asyncio.open_unix_connection(template + protocol.SANDBOXED * bool(walls))
+            self._writer.write((protocol.line(walls) if walls else b"") + protocol.line(claim))
             answer = protocol.parse(line) if (line := await reader.readline()) else None
         except OSError:
             answer = None
@@ -78,12 +88,11 @@ class Process:
             if answer is None:
                 raise TemplateGone
             if isinstance(answer, Failed):
-                raise InvalidRequest(answer.reason)
+                raise (IsolationUnavailable if answer.unavailable else InvalidRequest)(answer.reason)
             raise KernelDied(f"The kernel did not start: {describe_exit(answer)}.")
         self.ready = answer
         spawn(self._watch(reader))
         try:
-            self._connect(answer.connection)
             self._server = await asyncio.start_unix_server(self._serve_inside, f"{answer.folder}/{own.SOCKET}")
             await asyncio.wait_for(self._greet(), ANSWER_WITHIN)
         except BaseException as error:
@@ -92,18 +101,33 @@ class Process:
                 raise KernelDied(f"The kernel started, but did not answer within {ANSWER_WITHIN}s.") from None
             raise
 
-    def _connect(self, connection: dict[str, Any]) -> None:
+    async def _pin(self, path: str) -> str:
+        """A name for the socket at `path` that a sandbox cannot turn into a link to somebody else's."""
+        while not self.exited.done():
+            with contextlib.suppress(FileNotFoundError):
+                self._pinned.append(descriptor := os.open(path, os.O_PATH | os.O_NOFOLLOW))
+                if not stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+                    raise KernelDied("The kernel did not start: one of its sockets is not a socket.")
+                return f"/proc/self/fd/{descriptor}"
+            await asyncio.sleep(0.01)
+        raise KernelDied(f"The kernel died: {self.exited.result()}.")
+
+    async def _connect(self) -> None:
+        connection = self.ready.connection
         self._signer = Signer(connection["key"].encode())
         identity = uuid.uuid4().hex.encode()  # shell and stdin must share one
         for channel in (Channel.IOPUB, Channel.STDIN, Channel.CONTROL, Channel.SHELL):
+            path = f"{connection['ip']}-{connection[f'{channel.name.lower()}_port']}"
+            path = await self._pin(path) if self.ready.sandbox else path
             options = {"subscribe": b""} if channel == Channel.IOPUB else {"routing_id": identity, "sndhwm": 0}
             socket = new_socket(
                 zmq.SUB if channel == Channel.IOPUB else zmq.DEALER, rcvhwm=0, reconnect_ivl=5, **options
             )
-            socket.connect(f"ipc://{connection['ip']}-{connection[f'{channel.name.lower()}_port']}")
+            socket.connect(f"ipc://{path}")
             self._streams[channel] = Stream(socket, functools.partial(self._on_frames, channel))
 
     async def _greet(self) -> None:
+        await self._connect()
         # Output that is published before our subscription arrives is lost, so ask until some is heard.
         self.info = await self.ask("kernel_info_request", {})
         while not await within(0.05, self._subscribed):
@@ -125,8 +149,16 @@ class Process:
 
     def send(self, channel: Channel, client: str, message: Message) -> None:
         if not self.exited.done():
+            self.follow_limits()
             identities = [client.encode(), *jupyter.identities_of(message)]
             self._streams[channel].send(self._signer.seal(message, identities))
+
+    def follow_limits(self) -> None:
+        """Before each message too, so that a cell never runs under the limit that it had before a resize."""
+        if (ceiling := self._ceiling()) != self._ceiling_set and self._writer:
+            self._ceiling_set = ceiling
+            with contextlib.suppress(RuntimeError):  # it is being killed
+                self._writer.write(protocol.line(ceiling))
 
     async def ask(self, msg_type: str, content: dict[str, Any]) -> dict[str, Any]:
         """A request of our own, which clients do not see. It waits behind the cells before it."""
@@ -176,13 +208,25 @@ class Process:
         for handle in (self._server, self._writer):
             if handle:
                 handle.close()
+        # ZMQ may dial once more as it closes, and by then the number must not be another file's.
+        asyncio.get_running_loop().call_later(1, lambda: [os.close(descriptor) for descriptor in self._pinned])
         if not line:
-            await asyncio.to_thread(shutil.rmtree, self.ready.folder, ignore_errors=True)
+            await asyncio.to_thread(shutil.rmtree, self.ready.home, ignore_errors=True)
+            asyncio.get_running_loop().call_later(0.5, backstop.remove, os.path.basename(self.ready.home))
         self.exited.set_result(describe_exit(protocol.parse(line) if line else None))
         self._gone.set()
 
     async def _serve_inside(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with contextlib.closing(writer), contextlib.suppress(OSError, ProtocolError):
+        self._own_calls += 1
+        try:
+            with contextlib.closing(writer):
+                if self._own_calls <= MAX_OWN_CALLS:
+                    await self._answer_inside(reader, writer)
+        finally:
+            self._own_calls -= 1
+
+    async def _answer_inside(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.suppress(OSError, ProtocolError):
             request = b""
             while len(request) < MAX_CALL and (data := await reader.read(65536)):
                 request += data

@@ -8,6 +8,11 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from ..model import SandboxInfo
+
+SANDBOXED = "-sandboxed"
+"""The suffix of a template's second socket, where Walls come before the Claim."""
+
 
 class Recipe(Struct, frozen=True, tag=True):
     """What a template holds ready."""
@@ -15,6 +20,38 @@ class Recipe(Struct, frozen=True, tag=True):
     socket: str
     preload: tuple[str, ...] = ()
     blanks: int = 2
+
+
+class Walls(Struct, frozen=True, tag=True):
+    """A sandbox. Kernels that have the same walls can be forked ahead."""
+
+    scratch: str
+    method: str = "auto"
+    network: str = "outbound"
+    block: tuple[str, ...] = ()
+    readable: tuple[str, ...] = ()
+    writable: tuple[str, ...] = ()
+    hidden: tuple[str, ...] = ()
+    """Left out even of a folder that is shown."""
+    gpus: tuple[str, ...] = ()
+    """Their devices."""
+    ray: bool = False
+    shm: int = 0
+    processes: int = 0
+    file_size: int = 0
+    inodes: tuple[int, ...] = ()
+    """Of the scratch and the mounts: one that is made anew needs a new sandbox."""
+
+
+class Ceiling(Struct, frozen=True, tag=True):
+    """For a kernel's cgroups. Zero is no limit."""
+
+    limit: int = 0
+    margin: int = 0
+    """How far above its memory limit the cgroup stops it."""
+    frees_shared: bool = True
+    """Whether shared memory comes on top of that."""
+    processes: int = 0
 
 
 class Claim(Struct, frozen=True, tag=True):
@@ -35,10 +72,15 @@ class Ready(Struct, frozen=True, tag=True):
     pid: int = 0
     keeper: int = 0
     folder: str = ""
-    """The kernel's own: its sockets and its temporary files."""
+    """For the kernel's sockets. It can write there."""
+    home: str = ""
+    """The keeper's, which holds `folder` and the kernel's temporary files."""
     cwd: str = ""
     connection: dict[str, Any] = {}
     interrupt_by_message: bool = False
+    sandbox: SandboxInfo | None = None
+    dialer: str = ""
+    """Gives sockets in the kernel's network namespace, if it has its own."""
 
 
 class Unfit(Struct, frozen=True, tag=True):
@@ -47,6 +89,8 @@ class Unfit(Struct, frozen=True, tag=True):
 
 class Failed(Struct, frozen=True, tag=True):
     reason: str
+    unavailable: bool = False
+    """It is the sandbox that could not be had."""
 
 
 class Interrupt(Struct, frozen=True, tag=True):
@@ -56,9 +100,12 @@ class Interrupt(Struct, frozen=True, tag=True):
 class Exited(Struct, frozen=True, tag=True):
     code: int
     last_words: str
+    used: int = 0
+    limit: int = 0
+    """Of memory, if its cgroup stopped it."""
 
 
-Line = Recipe | Claim | Ready | Unfit | Failed | Interrupt | Exited
+Line = Recipe | Walls | Ceiling | Claim | Ready | Unfit | Failed | Interrupt | Exited
 parse = msgspec.json.Decoder(Line).decode
 
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from ..config import Config, Profile
 from ..errors import Infeasible, InvalidRequest, QuotaExceeded
-from ..model import Request, Resources, check_name, parse_resources
+from ..model import ISOLATED, Isolation, Request, Resources, check_name, parse_resources
 from ..units import format_amount, format_resources
 
 EPSILON = 1e-6
@@ -33,12 +33,13 @@ def resolve(request: Request, config: Config) -> Request:
     check_name(request.namespace, "The namespace")
     check_name(request.name, "The name")
     profile = profile_of(request, config)
+    implied: Isolation | None = "node" if {**profile.resources, **request.resources}.get(ISOLATED) else None
     resolved = replace(
         request,
         label_selector={**profile.label_selector, **request.label_selector},
         runtime_env=merge_runtime_envs(profile.runtime_env, request.runtime_env),
         preload=tuple(dict.fromkeys((*profile.preload, *request.preload))),
-        isolation=request.isolation or profile.isolation or config.isolation,
+        isolation=request.isolation or profile.isolation or implied or config.isolation,
         kernel_name=request.kernel_name or profile.kernel_name,
         idle_timeout=profile.idle_timeout if request.idle_timeout is None else request.idle_timeout,
         resources={"CPU": 1.0, **profile.resources},
@@ -55,6 +56,15 @@ def resized(request: Request, changes: Resources, selector: dict[str, str] | Non
                 f"The profile {request.profile!r} allows {format_resources({name: most})} at most, and the request "
                 f"is for {format_amount(name, resources[name])}. Ask for less, or use another profile."
             )
+    if request.isolation == "node":
+        if resources.get("CPU", 0) > 1 or resources.keys() - {"CPU", ISOLATED} or resources.get(ISOLATED, 1) != 1:
+            raise InvalidRequest(
+                f"A kernel with isolation='node' gets all of its node, and cannot ask for {format_resources(resources)}"
+                ". Leave the resources out, and pick the node's size with label_selector."
+            )
+        resources = {ISOLATED: 1.0}
+    elif ISOLATED in resources:
+        raise InvalidRequest(f"The resource {ISOLATED!r} stands for a single-use node. Ask with isolation='node'.")
     selector = request.label_selector if selector is None else selector
     check_selector(selector)
     return replace(request, resources=resources, label_selector=selector)
@@ -120,6 +130,12 @@ def check_feasible(request: Request, nodes: Iterable[Shape], growth: Sequence[Sh
     see = "see the nodes with `raykernels doctor`"
     if not sizes:
         raise Infeasible(f"No node has the labels {selector}, and {growing}. Change label_selector, or {see}.")
+    if ISOLATED in want:
+        raise Infeasible(
+            f"isolation='node' needs a node that offers the resource {ISOLATED!r}"
+            f"{f' and has the labels {selector}' if selector else ''}. There is none, and {growing}. "
+            f"""Add one with `ray start --num-cpus=0 --resources='{{"{ISOLATED}": 1}}'`, or use 'sandbox'."""
+        )
     which = f"No node with the labels {selector}" if selector else "No node"
     for name, amount in want.items():
         largest = max(size.get(name, 0) for size in sizes)

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ..model import KernelInfo, Resources, State
+from ..model import ISOLATED, KernelInfo, Resources, State
 from .admission import EPSILON, covers, matches
 
 RAY_LAG = 1.0
 """For this long after a kernel lets go, Ray's figures for its node may not show it."""
 PARK_EARLY_AFTER = 0.5
 """A kernel that has been idle this long gives up its CPUs to one that needs them."""
-ISOLATED = "isolated"
 
 
 @dataclass(eq=False)
@@ -34,9 +33,16 @@ class Node:
     changed_at: float = float("-inf")
 
     def __post_init__(self) -> None:
+        if ISOLATED in self.resources:  # however many it offers, it serves one kernel
+            self.resources = {**self.resources, ISOLATED: min(1, self.resources[ISOLATED])}
         self.unheld = dict(self.resources)
 
     def suits(self, want: Resources, selector: Mapping[str, str]) -> bool:
+        if ISOLATED in want:  # never the head, which must stay, nor a node where batch is at work
+            if self.head or any(self.free.get(name, 0) < self.resources.get(name, 0) for name in ("CPU", "GPU")):
+                return False
+        elif ISOLATED in self.resources:
+            return False
         return not self.draining and covers(self.resources, want) and matches(selector, self.labels)
 
     def left_for(self, kernel: str, now: float) -> Resources:

@@ -273,6 +273,11 @@ def judge_isolation(nodes: Sequence[NodeHealth], default: str) -> Finding:
             verdict = "fail" if unable == len(nodes) and level != "node" else "warn"
     if verdict != "ok":
         parts.append(f"The default is {default}: prepare the nodes for it, or change `isolation` in the config.")
+    sandboxes = [(node.sandbox, node.label) for node in nodes if node.sandbox]
+    told = ((f"{box.method}: {'; '.join(box.gaps.values()) or 'every promise holds'}", at) for box, at in sandboxes)
+    parts += [f"On {_some(labels)} a sandbox is by {text}." for text, labels in _grouped(told).items()]
+    if verdict == "ok" and default != "process" and any(box.gaps for box, _ in sandboxes):
+        verdict = "warn"
     return verdict, " ".join(parts)
 
 

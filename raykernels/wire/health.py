@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from ..display import table_html, table_text
+from ..model import SandboxInfo
 from ..units import format_size
 from .calls import Op
 
@@ -134,6 +135,7 @@ class NodeHealth(Struct, frozen=True, kw_only=True):
     scratch: Scratch
     isolation: dict[str, str | None]
     """Each level, with None if it can be given, else the reason."""
+    sandbox: SandboxInfo | None = None
     relay_problem: str | None = None
 
 

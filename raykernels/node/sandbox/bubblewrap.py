@@ -1,0 +1,138 @@
+"""A sandbox of namespaces. Bubblewrap sets them up and holds them open; a fork of the template joins them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import resource
+import shutil
+import socket
+import subprocess
+import tempfile
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from ...errors import IsolationUnavailable
+from ...model import SandboxInfo
+from .. import children
+from ..protocol import Walls
+from . import landlock, linux, network, view
+from .box import SHARED_NETWORK, Box
+
+_HOLD = ["/bin/sh", "-c", "trap '' HUP INT TERM; echo; read _"]
+_ALWAYS = ["--unshare-user", "--unshare-ipc", "--die-with-parent", "--new-session", "--cap-drop", "ALL"]
+
+
+def _program() -> str:
+    return shutil.which("bwrap") or ""
+
+
+@functools.cache
+def _can_size() -> bool:
+    return "--size" in subprocess.run([_program(), "--help"], capture_output=True, text=True).stdout
+
+
+class Bubblewrap(Box):
+    @staticmethod
+    def problem() -> str | None:
+        if not _program():
+            return "bubblewrap is not installed"
+        if linux.version() < (5, 8):
+            return "joining bubblewrap's namespaces needs Linux 5.8"
+        trial = [_program(), *_ALWAYS, "--unshare-pid", "--unshare-net", "--ro-bind", "/", "/", "--proc", "/proc"]
+        done = subprocess.run([*trial, "--dev", "/dev", "/bin/sh", "-c", ":"], capture_output=True, text=True, env={})
+        _can_size()
+        return f"bubblewrap fails here ({done.stderr.strip().rstrip('.')[-200:]})" if done.returncode else None
+
+    @staticmethod
+    def describe(walls: Walls) -> SandboxInfo:
+        kind, gaps = network.kind(walls), {}
+        if kind == "node":
+            gaps["network"] = SHARED_NETWORK + ("" if walls.ray else "; install passt, and provide /dev/net/tun")
+        if not _can_size():
+            gaps["shm"] = "the size of its /dev/shm is not limited, which needs bubblewrap 0.7"
+        return SandboxInfo("bubblewrap", kind, kind != "node", gaps)
+
+    def __init__(self, walls: Walls, home: Path) -> None:
+        super().__init__(walls, home)
+        self.variables["TMPDIR"] = "/tmp"
+        own_network = self.info.network != "node"
+        # A Ray driver gives the raylet its pid, which must mean the same to both.
+        self._namespaces = linux.NEW_USER | linux.NEW_MOUNTS | linux.NEW_IPC
+        self._namespaces |= (0 if walls.ray else linux.NEW_PID) | (linux.NEW_NET if own_network else 0)
+        resolver = network.resolver(walls, home) if self.info.network == "outbound" else None
+        self._held = contextlib.ExitStack()
+        inner = self._hold(self._arguments(resolver))
+        self._held.callback(os.close, descriptor := linux.open_process(inner))
+        self._process = descriptor
+        if own_network:
+            self._network = self._held.enter_context(contextlib.closing(network.Network(inner)))
+            if self.info.network == "outbound":
+                self._network.lead_out(walls.block)
+            self.dialer = self._held.enter_context(socket.socket(socket.AF_UNIX))
+            self.dialer.bind(str(home / "dial"))
+            self.dialer.listen(256)
+
+    def _arguments(self, resolver: Path | None) -> list[str]:
+        arguments = [_program(), *_ALWAYS]
+        arguments += ["--unshare-pid"] if self._namespaces & linux.NEW_PID else []
+        arguments += ["--unshare-net"] if self._namespaces & linux.NEW_NET else []
+        arguments += ["--bind", str(self.tmp), "/tmp", "--proc", "/proc", "--dev", "/dev"]
+        arguments += [*(["--size", str(self.walls.shm)] if _can_size() else []), "--tmpfs", "/dev/shm"]
+        mounts = dict.fromkeys(view.readable(self.walls), "--ro-bind")
+        mounts |= dict.fromkeys([*view.writable(self.walls), self.folder], "--bind")
+        mounts |= {Path(path): "--dev-bind" for path in view.devices(self.walls)}
+        for path, how in sorted(mounts.items()):
+            source = resolver if resolver and path == network.RESOLVER else path
+            arguments += [how, str(source), str(path)]
+        return [*arguments, "--remount-ro", "/dev", "--remount-ro", "/"]
+
+    def _hold(self, arguments: list[str]) -> int:
+        """The pid of a process inside, once everything is mounted."""
+        with tempfile.TemporaryFile() as rules:
+            # The kernel could take over the processes that hold its sandbox, so they get its filter.
+            rules.write(linux.filter_program())
+            rules.seek(0)
+            command, pipe = [*arguments, "--seccomp", str(rules.fileno()), *_HOLD], subprocess.PIPE
+            self._holder = holder = subprocess.Popen(
+                command, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, env={}, pass_fds=[rules.fileno()]
+            )
+        assert holder.stdin and holder.stdout
+        self._held.enter_context(holder.stdin)
+        with holder.stdout:
+            if (said := holder.stdout.readline()) != b"\n":
+                raise IsolationUnavailable(
+                    f"The sandbox could not be set up: {said.decode(errors='replace').strip().rstrip('.')}. "
+                    "Check the mounts in the cluster's config."
+                )
+        return children.children_of(holder.pid)[0]
+
+    def fork(self, run: Callable[[], object], close: Collection[children.Closable]) -> int:
+        # Only a child of the process that joins is in the new pid namespace. The keeper then adopts that child.
+        ours, theirs = socket.socketpair()
+
+        def inside() -> None:
+            if self.walls.processes and linux.version() >= (5, 14):  # from then on it counts this sandbox alone
+                linux.lower_limit(resource.RLIMIT_NPROC, self.walls.processes)
+            self._settle()
+            if self.info.network == "node" and not self.walls.ray:
+                landlock.hide_abstract_sockets()
+            run()
+
+        def go_between() -> None:
+            linux.join(self._process, self._namespaces)
+            self._held.close()
+            theirs.sendall(b"%d" % children.fork(inside, [theirs]))
+
+        with ours:
+            with theirs:
+                os.waitpid(children.fork(go_between, [*close, ours]), 0)
+            if not (pid := ours.recv(20)):
+                raise IsolationUnavailable("The kernel could not join its sandbox. See the node's worker logs.")
+        return int(pid)
+
+    def answer_dial(self) -> None:
+        assert self.dialer
+        with self.dialer.accept()[0] as connection:
+            self._network.give_sockets(connection)

@@ -1,0 +1,101 @@
+"""A sandbox without namespaces, for where those are forbidden. It keeps fewer promises, and says which."""
+
+from __future__ import annotations
+
+import os
+import stat
+import struct
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+
+from ...errors import IsolationUnavailable
+from ...model import SandboxInfo
+from .. import children
+from ..protocol import Walls
+from . import linux, view
+from .box import SHARED_NETWORK, Box
+
+_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
+_SCOPES_FROM, _SOCKETS_FROM = 6, 9
+_ABSTRACT_SOCKETS, _SIGNALS = 1, 2
+_EXECUTE, _WRITE, _READ, _LIST, _REMOVE, _MAKE_FILE = 1, 2, 4, 8, 1 << 5, 1 << 8
+_TRUNCATE, _IOCTL, _CONNECT = 1 << 14, 1 << 15, 1 << 16
+_OF_FILES = _EXECUTE | _WRITE | _READ | _TRUNCATE | _IOCTL | _CONNECT
+# No terminals: /dev/pts holds everybody's.
+_DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
+_PROC = ("self", "cpuinfo", "meminfo", "stat", "loadavg", "uptime", "version", "devices", "modules", "sys", "driver")
+
+
+def abi() -> int:
+    try:
+        return linux.call(_CREATE_RULESET, None, 0, 1)
+    except OSError:
+        return 0
+
+
+def _restrict(handled: int, scopes: int, rules: Mapping[Path, int]) -> None:
+    attributes = struct.pack("3Q", handled, 0, scopes)
+    ruleset = linux.call(_CREATE_RULESET, attributes, len(attributes), 0)
+    for path, rights in rules.items():
+        try:
+            descriptor = os.open(path, os.O_PATH)
+        except FileNotFoundError:
+            continue
+        rights &= handled if stat.S_ISDIR(os.fstat(descriptor).st_mode) else handled & _OF_FILES
+        linux.call(_ADD_RULE, ruleset, 1, struct.pack("=Qi", rights, descriptor), 0)
+        if path.parent != Path("/proc"):  # a rule holds for an inode, and /proc makes new ones for what is not open
+            os.close(descriptor)
+    linux.call(_RESTRICT_SELF, ruleset, 0)
+    os.close(ruleset)
+
+
+def hide_abstract_sockets() -> None:
+    """They belong to the network namespace, so a sandbox that shares the node's would reach the node's."""
+    if abi() >= _SCOPES_FROM:
+        _restrict(0, _ABSTRACT_SOCKETS, {})
+
+
+class Landlock(Box):
+    @staticmethod
+    def problem() -> str | None:
+        if not (found := abi()):
+            return "Landlock is off"
+        return f"its Landlock (version {found}) cannot stop signals" if found < _SCOPES_FROM else None
+
+    @staticmethod
+    def describe(walls: Walls) -> SandboxInfo:
+        gaps = {
+            "network": SHARED_NETWORK,
+            "processes": "it can see other processes and lower their priority, though not signal or inspect them",
+            "files": "it can look up, and change the mode and times of, files that it cannot open",
+            "shm": "/dev/shm and System V IPC are the node's: it cannot list /dev/shm, but can open a name it knows",
+        }
+        if abi() < _SOCKETS_FROM:
+            gaps["sockets"] = "it can connect to a Unix socket whose path it knows, Ray's among them"
+        return SandboxInfo("landlock", "node", False, gaps)
+
+    def __init__(self, walls: Walls, home: Path) -> None:
+        if walls.network == "none":
+            raise IsolationUnavailable(
+                'This node has only Landlock, which cannot give network = "none". '
+                "Allow user namespaces and install bubblewrap, or limit the node's own network."
+            )
+        super().__init__(walls, home)
+        self.variables["RAYKERNELS_TERMINALS"] = "off"
+
+    def fork(self, run: Callable[[], object], close: Collection[children.Closable]) -> int:
+        knows_sockets = abi() >= _SOCKETS_FROM
+        everything = (_CONNECT << knows_sockets) - 1
+        # Where sockets are open to whoever knows their path, /proc/net/unix must not tell it.
+        proc = [Path("/proc")] if knows_sockets else [Path("/proc", name) for name in _PROC]
+        rules = dict.fromkeys([*view.readable(self.walls), *proc], _EXECUTE | _READ | _LIST)
+        rules |= dict.fromkeys(map(Path, [*_DEVICES, *view.devices(self.walls)]), _OF_FILES)
+        rules[Path("/dev/shm")] = _READ | _WRITE | _TRUNCATE | _MAKE_FILE | _REMOVE  # semaphores need it
+        rules |= dict.fromkeys([*view.writable(self.walls), self.folder, self.tmp], everything)
+
+        def inside() -> None:
+            self._settle()
+            _restrict(everything, _ABSTRACT_SOCKETS | _SIGNALS, rules)
+            run()
+
+        return children.fork(inside, close)

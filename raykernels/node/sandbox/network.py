@@ -1,0 +1,150 @@
+"""A sandbox's own network: the way out through pasta, and the way in for forwarded ports."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import functools
+import ipaddress
+import os
+import re
+import shutil
+import socket
+import struct
+import subprocess
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Literal
+
+from ...errors import IsolationUnavailable
+from .. import children
+from ..protocol import Walls
+from . import linux
+
+RESOLVER = Path("/etc/resolv.conf")
+_STAND_IN = "192.0.2.53"
+"""pasta passes what is sent here to the node's name server."""
+_NS_GET_USERNS = 0xB701
+
+
+def kind(walls: Walls) -> Literal["outbound", "none", "node"]:
+    if walls.ray:
+        return "node"
+    if walls.network == "none":
+        return "none"
+    if not shutil.which("pasta") or not os.access("/dev/net/tun", os.R_OK | os.W_OK):
+        return "node"
+    return "outbound" if _has_default_route() else "none"
+
+
+def _has_default_route() -> bool:
+    for table, default in (("route", r"^\S+\t0{8}\t"), ("ipv6_route", r"^0{32} 00 .* (?!lo$)\S+$")):
+        with contextlib.suppress(OSError):
+            if re.search(default, Path("/proc/net", table).read_text(), re.MULTILINE):
+                return True
+    return False
+
+
+def resolver(walls: Walls, home: Path) -> Path | None:
+    """A resolv.conf for inside, if the node's names a server that cannot be reached from there."""
+    closed = [ipaddress.ip_network(network) for network in (*walls.block, "127.0.0.0/8")]
+
+    def reachable(line: re.Match[str]) -> str:
+        return f"nameserver {_STAND_IN}" if any(ipaddress.ip_address(line[1]) in net for net in closed) else line[0]
+
+    with contextlib.suppress(OSError, ValueError):
+        text = RESOLVER.read_text()
+        if (changed := re.sub(r"(?m)^nameserver\s+([\d.]+)\s*$", reachable, text)) != text:
+            (file := home / RESOLVER.name).write_text(changed)
+            return file
+    return None
+
+
+class Network:
+    """The network namespace of a process, handled from outside."""
+
+    def __init__(self, pid: int) -> None:
+        self._path = f"/proc/{pid}/ns/net"
+        self._network = os.open(self._path, os.O_RDONLY)
+        self._owner = fcntl.ioctl(self._network, _NS_GET_USERNS)
+
+    def close(self) -> None:
+        os.close(self._network)
+        os.close(self._owner)
+
+    def _within(self, run: Callable[[], object]) -> bool:
+        def joined() -> None:
+            linux.join(self._owner, linux.NEW_USER)
+            linux.join(self._network, linux.NEW_NET)
+            run()
+
+        return os.waitpid(children.fork(joined), 0)[1] == 0
+
+    def lead_out(self, block: Iterable[str]) -> None:
+        command = ["pasta", "--config-net", "--quiet", "--runas", "0:0", "--no-netns-quit"]
+        # By default it would join the sandbox's loopback and ports to the node's, in both directions.
+        command += ["--no-map-gw", "-t", "none", "-u", "none", "-T", "none", "-U", "none", "--dns-forward", _STAND_IN]
+        command += ["--netns", self._path, "--netns-only"]
+        # It is root only of the user namespace that it starts in. Once ready it goes into the background.
+        join = functools.partial(linux.join, self._owner, linux.NEW_USER)
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, preexec_fn=join)
+        if done.returncode:
+            said = [line for line in done.stderr.splitlines() if line.strip() and "syslog" not in line]
+            raise IsolationUnavailable(
+                f"pasta could not give the sandbox a network: {' '.join(said[-2:]) or f'code {done.returncode}'}. "
+                'Repair or remove passt on the node, or use network = "none".'
+            )
+        if not self._within(lambda: _prohibit(block)):
+            raise IsolationUnavailable("The sandbox's routes could not be set. Check [sandbox] block in the config.")
+
+    def give_sockets(self, connection: socket.socket) -> None:
+        """Unconnected ones, for IPv4 and then IPv6. A socket stays in the namespace where it was made."""
+
+        def give() -> None:
+            made = [socket.socket()]
+            with contextlib.suppress(OSError):
+                made.append(socket.socket(socket.AF_INET6))
+            socket.send_fds(connection, [b"!"], [each.fileno() for each in made])
+
+        self._within(give)
+
+
+def _prohibit(networks: Iterable[str]) -> None:
+    """`ip route add prohibit`, for images that lack `ip`."""
+    new_route, flags, main_table, static, prohibit, destination = 24, 0x505, 254, 4, 8, 1
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW) as netlink:
+        for network in map(ipaddress.ip_network, networks):
+            family = socket.AF_INET if network.version == 4 else socket.AF_INET6
+            address = network.network_address.packed
+            route = struct.pack("8BI", family, network.prefixlen, 0, 0, main_table, static, 0, prohibit, 0)
+            route += struct.pack("HH", 4 + len(address), destination) + address
+            netlink.send(struct.pack("IHHII", 16 + len(route), new_route, flags, 0, 0) + route)
+            error = -struct.unpack_from("i", netlink.recv(4096), 16)[0]
+            if error and (network.version == 4 or os.path.exists("/proc/net/ipv6_route")):
+                raise OSError(error, os.strerror(error))
+
+
+def socket_in(dialer: str, host: str) -> socket.socket:
+    """For the actor: a socket in the sandbox, of the family that `host` needs. It blocks."""
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.settimeout(10)
+        connection.connect(dialer)
+        given = [socket.socket(fileno=descriptor) for descriptor in socket.recv_fds(connection, 1, 2)[1]]
+    wanted = given.pop(":" in host) if len(given) > (":" in host) else None
+    for other in given:
+        other.close()
+    if wanted is None:
+        raise ConnectionRefusedError("the sandbox gave no socket")
+    return wanted
+
+
+def listening(pid: int) -> dict[int, str]:
+    """The address of each port that is listened on in a process's network namespace."""
+    ports: dict[int, str] = {}
+    for table in ("tcp", "tcp6"):
+        with contextlib.suppress(OSError):
+            text = Path(f"/proc/{pid}/net/{table}").read_text()
+            for address, port in re.findall(r": (\w+):(\w+) \w+:0000 0A ", text):
+                words = [int(address[at : at + 8], 16) for at in range(0, len(address), 8)]
+                ports.setdefault(int(port, 16), str(ipaddress.ip_address(struct.pack(f"{len(words)}I", *words))))
+    return ports

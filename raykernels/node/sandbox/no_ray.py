@@ -1,0 +1,14 @@
+"""The hook that `ray.init()` calls first, in a sandbox that has no access to Ray."""
+
+from __future__ import annotations
+
+from typing import NoReturn
+
+from ...errors import AccessDenied
+
+
+def hook(runtime_env: object) -> NoReturn:
+    raise AccessDenied(
+        "ray.init() cannot join the cluster from a sandboxed kernel: Ray's token would let it into every other "
+        "kernel. Use a profile with `ray = true`, which the cluster's operator can offer to a trusted team."
+    )

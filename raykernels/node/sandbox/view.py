@@ -1,0 +1,83 @@
+"""What a sandbox sees of the node's files and devices."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from .. import environment
+from ..protocol import Walls
+
+_SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store", "/var/cache/fontconfig")
+_SYSTEM += ("/sys/devices/system/cpu", "/sys/devices/system/node", "/sys/kernel/mm/transparent_hugepage")
+# Named one by one: the rest of /etc may hold secrets, and their owner is the user that kernels run as.
+_ETC = """
+    ld.so.cache ld.so.conf ld.so.conf.d alternatives passwd group nsswitch.conf hosts host.conf gai.conf resolv.conf
+    services protocols localtime timezone os-release debian_version mime.types profile bash.bashrc inputrc terminfo
+    ssl/certs ssl/cert.pem ssl/openssl.cnf pki/tls/certs pki/tls/cert.pem pki/tls/openssl.cnf pki/ca-trust
+    ca-certificates crypto-policies fonts pip.conf uv ipython matplotlibrc python3* R java-* texmf OpenCL vulkan
+""".split()  # noqa: SIM905
+_NAMED_BY = ("LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH", "JAVA_HOME", "R_HOME", "R_LIBS*", "JUPYTER_PATH")
+_NAMED_BY += ("SSL_CERT_*", "*_CA_BUNDLE", "PIP_CERT", "PIP_CONFIG_FILE", "RAYKERNELS_WORKING_DIR")
+_FOR_GPUS = ("/sys/bus/pci", "/sys/devices/pci*", "/sys/module/nvidia*")
+
+
+def readable(walls: Walls) -> list[Path]:
+    """The system, this Python with what it imports from, and what the operator has listed."""
+    patterns = [*_SYSTEM, *(f"/etc/{name}" for name in _ETC), *(_FOR_GPUS if walls.gpus else ())]
+    ours = [sys.prefix, sys.base_prefix, os.path.realpath(sys.executable), str(Path(__file__).parents[2]), *sys.path]
+    ours += [path for value in environment.matching(os.environ, _NAMED_BY).values() for path in value.split(":")]
+    # Being on a search path is no reason to show these.
+    crowded = [Path(os.path.expanduser(path)).resolve() for path in ("~", "/tmp", "/etc", tempfile.gettempdir())]
+    found = [Path(path) for pattern in patterns for path in glob.glob(pattern)]
+    for path in (Path(path) for path in ours if os.path.isabs(path) and os.path.exists(path)):
+        if not any(folder.is_relative_to(path.resolve()) for folder in crowded):
+            found += [path, path.resolve()]
+    return _outermost(_carved([*found, *map(Path, walls.readable)], walls.hidden))
+
+
+def writable(walls: Walls) -> list[Path]:
+    return [*_carved(map(Path, walls.writable), walls.hidden), Path(walls.scratch)]
+
+
+def _carved(paths: Iterable[Path], hidden: Iterable[str]) -> Iterator[Path]:
+    """In place of a folder that holds something hidden, the rest of what it holds."""
+    hidden = list(hidden)
+    for path in paths:
+        real = os.path.realpath(path)
+        if real in hidden:
+            continue
+        if any(secret.startswith(real.rstrip("/") + "/") for secret in hidden):
+            yield from _carved((child for child in sorted(path.iterdir()) if not child.is_symlink()), hidden)
+        else:
+            yield path
+
+
+def _outermost(paths: Iterable[Path]) -> list[Path]:
+    kept: list[Path] = []
+    for path in sorted(set(paths)):
+        if not (kept and path.is_relative_to(kept[-1])):
+            kept.append(path)
+    return kept
+
+
+def gpus(root: Path = Path("/")) -> dict[str, str]:
+    """The device of each NVIDIA GPU here, under its index and its UUID: Ray may use either."""
+    devices: dict[str, str] = {}
+    for file in sorted((root / "proc/driver/nvidia/gpus").glob("*/information")):
+        facts = dict(re.findall(r"^([^:\n]+):\s*(.*)$", file.read_text(), re.MULTILINE))
+        if (device := root / f"dev/nvidia{facts.get('Device Minor')}").exists():
+            index = str(len(set(devices.values())))
+            devices[index] = devices[facts.get("GPU UUID", index)] = str(device)
+    return devices
+
+
+def devices(walls: Walls) -> list[str]:
+    """Beyond /dev/null and its like."""
+    common = ["/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools"] if walls.gpus else []
+    return [*walls.gpus, *filter(os.path.exists, common)]
