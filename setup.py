@@ -10,7 +10,7 @@ extras = {
     "lab": ["jupyterlab>=4.2", "nbclient>=0.10"],
     "gateway": ["jupyter_server>=2.14", "jupyterhub>=5"],
     "kuberay": ["lightkube>=1.0", "PyYAML>=6"],
-    "bench": ["matplotlib>=3.7"],
+    "bench": ["matplotlib>=3.7", "websocket-client"],
 }
 extras["test"] = [
     *(package for packages in extras.values() for package in packages),
