@@ -113,7 +113,9 @@ def test_the_folder_follows_a_kernel_through_a_move_and_hibernation(start_in, fo
 
 
 def test_ignored_outputs_are_named_outlast_the_kernel_and_move_by_cp(blind, start_in, folder, capfd):
-    content, where = random.Random(0).randbytes(5 * 2**20), {"env": blind.env, "cwd": folder}
+    content = random.Random(0).randbytes(5 * 2**20)
+    # With this process's RAYKERNELS_HOME, which says whose mirror it is.
+    where = {"env": {"RAYKERNELS_CLUSTER": blind.address}, "cwd": folder}
     (folder / ".gitignore").write_text("*.bin\ncheckpoints/\n")
     (folder / "weights.bin").write_bytes(content)
     kernel = start_in(name="train")
