@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from typing import Any
 
 import ray
 from ray.core.generated import gcs_pb2
@@ -16,10 +17,11 @@ def _foreign(namespace: str) -> bool:
 
 def last_used() -> float:
     """Now, while a driver runs or an actor lives (Serve's outlive their driver); else when the last driver ended."""
+    tables: Any = gcs_pb2
     gcs = ray._private.state.state._connect_and_get_accessor()
     rows = gcs.get_job_table(skip_submission_job_info_field=True, skip_is_running_tasks_field=True)
-    jobs = [job for job in map(gcs_pb2.JobTableData.FromString, rows) if _foreign(job.config.ray_namespace)]
-    actors = map(gcs_pb2.ActorTableData.FromString, gcs.get_actor_table(None, "ALIVE"))
+    jobs = [job for job in map(tables.JobTableData.FromString, rows) if _foreign(job.config.ray_namespace)]
+    actors = map(tables.ActorTableData.FromString, gcs.get_actor_table(None, "ALIVE"))
     # A submitted job that never calls ray.init() shows only as its supervisor.
     if any(not job.is_dead for job in jobs) or any(
         _foreign(actor.ray_namespace) or actor.class_name == "JobSupervisor" for actor in actors

@@ -1,0 +1,159 @@
+"""The Kubernetes API: plain dicts in and out, retries for what passes, and errors that say what to do."""
+
+from __future__ import annotations
+
+import functools
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+import httpx2
+import yaml
+from lightkube import ApiError, Client, ConfigError, KubeConfig
+from lightkube.generic_resource import GenericGlobalResource, GenericNamespacedResource, create_api_info
+from lightkube.types import PatchType
+
+from ..errors import AccessDenied, ClusterUnreachable, InvalidRequest, RayKernelsError
+from .manifests import Object, api_version
+
+WAITS = (0.1, 0.3, 1, 2, 4)
+"""Seconds between tries, unless the server names a time."""
+_GLOBAL = ("Namespace", "PriorityClass")
+
+
+class _Conflict(RayKernelsError):
+    """Somebody else wrote first."""
+
+
+class _Missing(InvalidRequest):
+    pass
+
+
+@functools.cache
+def _resource(kind: str) -> Any:
+    group, _, version = api_version(kind).rpartition("/")
+    plural = {"NetworkPolicy": "networkpolicies", "PriorityClass": "priorityclasses"}.get(kind, f"{kind.lower()}s")
+    base = GenericGlobalResource if kind in _GLOBAL else GenericNamespacedResource
+    # Not through lightkube's registry, which the program that imports us may be using.
+    return type(kind, (base,), {"_api_info": create_api_info(group, version, kind, plural)})
+
+
+class Server:
+    """One namespace of it."""
+
+    def __init__(self, namespace: str, context: str | None = None) -> None:
+        self.namespace = namespace
+        try:
+            # lightkube would prefer a pod's own account even to an explicit KUBECONFIG.
+            files = [file for file in os.environ.get("KUBECONFIG", "").split(os.pathsep) if file]
+            if files or context:
+                configs = [KubeConfig.from_file(file) for file in files or ["~/.kube/config"]]
+            else:
+                configs = [KubeConfig.from_env()]
+            context = context or next((each.current_context for each in configs if each.current_context), None)
+            config = next((each for each in configs if context in each.contexts), configs[0]).get(context)
+            assert config
+            self._client = Client(config, field_manager="raykernels", timeout=httpx2.Timeout(20, connect=5))
+        except (ConfigError, OSError, KeyError, TypeError, AttributeError, ValueError, yaml.YAMLError) as error:
+            # A YAML error quotes the file, which holds credentials.
+            cause = "the kubeconfig is not valid YAML" if isinstance(error, yaml.YAMLError) else error
+            raise ClusterUnreachable(
+                f"There is no usable Kubernetes config: {cause}. Set KUBECONFIG, or run in a pod that has an account."
+            ) from None
+        self.address: str = config.cluster.server
+        self.home: str = config.namespace
+        """In a pod, the pod's own namespace."""
+
+    def __enter__(self) -> Server:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._client.close()
+
+    def _call(self, method: str, kind: str, *arguments: Any, **options: Any) -> Any:
+        if kind not in _GLOBAL:
+            options["namespace"] = self.namespace
+        for wait in (*WAITS, None):
+            try:
+                answer = getattr(self._client, method)(_resource(kind), *arguments, **options)
+                return [dict(item) for item in answer] if method == "list" else answer and dict(answer)
+            except ApiError as error:
+                if wait is None or error.response.status_code not in (429, 502, 503, 504):
+                    raise self._explained(error, kind, arguments[0] if arguments else "") from None
+                named = error.response.headers.get("Retry-After", "")
+                time.sleep(min(int(named), 30) if named.isdigit() else wait)
+            except httpx2.TransportError as error:
+                if wait is None:
+                    cause = str(error).rstrip(".") or type(error).__name__
+                    raise ClusterUnreachable(
+                        f"Kubernetes does not answer at {self.address}: {cause}. Check the network and the context."
+                    ) from None
+                time.sleep(wait)
+            except (ConfigError, OSError) as error:
+                raise AccessDenied(f"The kubeconfig's login command failed: {error}. Log in again.") from None
+
+    def _explained(self, error: ApiError, kind: str, name: str) -> RayKernelsError:
+        code, said = error.response.status_code, str(error.status.message).strip().rstrip(".")
+        if code == 401:
+            return AccessDenied(f"Kubernetes at {self.address} does not accept these credentials. Log in again.")
+        if code == 403 and (" cannot " in said or "RBAC" in said):
+            return AccessDenied(
+                f"Kubernetes refused: {said}. An administrator grants these rights with `raykernels kube prepare`, "
+                "to those that the file lists under `managers`."
+            )
+        if code == 404 and kind == "RayCluster" and not (error.status.details and error.status.details.name):
+            return ClusterUnreachable(
+                f"Kubernetes at {self.address} has no RayCluster resource. Install the KubeRay operator there."
+            )
+        if code == 404:
+            return _Missing(f"Kubernetes says: {said}. An administrator makes it with `raykernels kube prepare`.")
+        if code == 409:
+            return _Conflict(f"Somebody else keeps changing the {kind} {name}: {said}.")
+        if code in (429, 502, 503, 504):
+            return ClusterUnreachable(f"Kubernetes is overloaded ({code}, {len(WAITS) + 1} times). Try again later.")
+        old = " If the operator is older than the file's `kuberay`, say so there." * ("not declared in schema" in said)
+        return InvalidRequest(f"Kubernetes refused the {kind} {name}: {said}.{old}")
+
+    def get(self, kind: str, name: str) -> Object | None:
+        try:
+            return self._call("get", kind, name)
+        except _Missing:
+            return None
+
+    def find(self, kind: str, **selectors: dict[str, str]) -> list[Object]:
+        """By `labels` or by `fields`."""
+        return self._call("list", kind, **selectors)
+
+    def apply(self, body: Object, *, dry_run: bool = False) -> Object:
+        kind, name = body["kind"], body["metadata"]["name"]
+        options = {"patch_type": PatchType.APPLY, "force": True, "dry_run": dry_run}
+        return self._call("patch", kind, name, body, **options)
+
+    def merge(self, kind: str, name: str, fields: Object) -> None:
+        self._call("patch", kind, name, fields, patch_type=PatchType.MERGE)
+
+    def change_spec(self, name: str, change: Callable[[Object], Object]) -> Object:
+        """Give a RayCluster the spec that `change` makes of its present one, and lose nobody's write meanwhile."""
+        for wait in (*WAITS, None):
+            if (live := self.get("RayCluster", name)) is None:
+                raise ClusterUnreachable(f"There is no cluster {name} in {self.namespace}. Run `raykernels kube up`.")
+            # Naming the version makes the server answer 409 if it has moved on; a failed `test` is only a 422.
+            steps = [
+                {"op": "replace", "path": "/metadata/resourceVersion", "value": live["metadata"]["resourceVersion"]},
+                {"op": "replace", "path": "/spec", "value": change(live["spec"])},
+            ]
+            try:
+                return self._call("patch", "RayCluster", name, steps, patch_type=PatchType.JSON)
+            except _Conflict as conflict:
+                if wait is None:
+                    raise RayKernelsError(str(conflict)) from None
+                time.sleep(wait)
+        raise AssertionError
+
+    def delete(self, kind: str, name: str) -> bool:
+        try:
+            self._call("delete", kind, name)
+        except _Missing:
+            return False
+        return True

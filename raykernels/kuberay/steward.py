@@ -1,0 +1,163 @@
+"""Runs on the head: keeps the service up as its settings say, tells how to reach it, and suspends an idle cluster."""
+
+from __future__ import annotations
+
+import base64
+import collections
+import hashlib
+import json
+import logging
+import os
+import time
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from .. import config, paths
+from ..client import booting, loop, relay
+from ..client.access import Access
+from ..client.clusters import Endpoint
+from ..cluster.orders import Order
+from ..errors import ClusterUnreachable, InvalidRequest, RayKernelsError
+from ..model import State
+from ..net.connection import Keys
+from ..units import format_duration
+from ..wire.idleness import IdleFor
+from ..wire.ops import ListKernels
+from . import checks
+from .manifests import Object
+from .server import Server
+
+log = logging.getLogger(__name__)
+TURN = 2
+PATIENCE = 3
+"""Ray listens a little before it can be joined, so that many starts may fail before it is called a problem."""
+
+
+class Report(Struct, frozen=True, kw_only=True):
+    """The steward's word, kept in the Secret NAME-access."""
+
+    version: int = 1
+    pod: str = ""
+    """The UID of the head pod that this is true of."""
+    settings: str = ""
+    """The digest of the settings that it speaks of."""
+    problem: str = ""
+    keys: Keys | None = None
+    kernels: dict[str, int] = {}
+    busy: tuple[str, ...] = ()
+
+
+def digest(settings: str) -> str:
+    return hashlib.sha256(settings.encode()).hexdigest()[:16]
+
+
+def read_report(server: Server, name: str) -> Report:
+    data = (server.get("Secret", f"{name}-access") or {}).get("data") or {}
+    try:
+        return msgspec.json.decode(base64.b64decode(data["report"]), type=Report) if "report" in data else Report()
+    except msgspec.DecodeError as error:
+        raise InvalidRequest(f"The head's report cannot be read: {error}. Use the image's raykernels.") from None
+
+
+def node_types(spec: Object) -> Object:
+    """The groups, in the form of a cluster launcher's config: with them a request that can never fit fails at once."""
+    types = {}
+    for group in spec.get("workerGroupSpecs", []):
+        labels = {"ray.io/node-group": group["groupName"], **group.get("labels", {})}
+        types[group["groupName"]] = {
+            "resources": checks.offers(group),
+            "labels": labels,
+            "max_workers": group["maxReplicas"],
+        }
+    return {"available_node_types": types}
+
+
+def _asleep(spec: Object) -> Object:
+    groups = [group | {"replicas": group["minReplicas"]} for group in spec["workerGroupSpecs"]]
+    return spec | {"suspend": True, "workerGroupSpecs": groups}
+
+
+class Steward:
+    def __init__(self, server: Server, name: str, pod: str, ray: str) -> None:
+        self._server, self._name, self._ray = server, name, ray
+        self._report = Report(pod=pod)
+        self._told: Report | None = None
+        self._endpoint: Endpoint | None = None
+        self._suspend_after = 0.0
+        self._failures = 0
+
+    def turn(self) -> None:
+        found = self._server.get("ConfigMap", f"{self._name}-settings")
+        live = self._server.get("RayCluster", self._name)
+        if not found or not live or live["spec"].get("suspend") or not booting.listening(self._ray):
+            return
+        if file := os.environ.get("RAYKERNELS_NODE_TYPES"):
+            paths.write_private(Path(file), json.dumps(node_types(live["spec"])).encode())
+        settings = found["data"]["settings.json"]
+        if self._endpoint is None or self._report.problem or digest(settings) != self._report.settings:
+            self._put_up(settings)
+        idle = self._survey() if self._endpoint else 0
+        if 0 < self._suspend_after < idle:
+            log.warning("Suspending the cluster: it has had no kernels and no jobs for %s.", format_duration(idle))
+            self._tell(replace(self._report, pod=""))  # an `up` that comes now must wait for the next head
+            self._server.change_spec(self._name, _asleep)
+            self._endpoint = None
+        else:
+            self._tell(self._report)
+
+    def _put_up(self, settings: str) -> None:
+        try:
+            wanted = json.loads(settings)
+            if wanted["version"] != 1:
+                raise InvalidRequest("The settings were written by a newer raykernels. Upgrade the image's.")
+            order = Order(self._ray, config.parse(wanted["service"], "The settings"), upgrade=True)
+            door = booting.boot(order).door
+        except RayKernelsError as error:
+            log.warning("The service did not start: %s", error)
+            self._failures += 1
+            if self._failures >= PATIENCE or not isinstance(error, ClusterUnreachable):
+                self._report = replace(self._report, settings=digest(settings), problem=str(error))
+            return
+        assert door
+        self._endpoint = Endpoint("this cluster", Access.of(door, self._ray))
+        self._suspend_after, self._failures = wanted["suspend_after"], 0
+        self._report = replace(self._report, settings=digest(settings), problem="", keys=door.keys)
+
+    def _survey(self) -> float:
+        """For how long the cluster has been idle."""
+        assert self._endpoint
+        try:
+            kernels = loop.run(relay.call(self._endpoint, ListKernels(), mend=False))
+            idle = loop.run(relay.call(self._endpoint, IdleFor(), mend=False))
+        except RayKernelsError:
+            self._endpoint = None  # so it is put up again
+            raise
+        busy = tuple(f"{kernel.namespace}/{kernel.name}" for kernel in kernels if kernel.state == State.busy)
+        states = dict(collections.Counter(str(kernel.state) for kernel in kernels))
+        self._report = replace(self._report, kernels=states, busy=busy[:20])
+        return idle
+
+    def _tell(self, report: Report) -> None:
+        if report != self._told:
+            data = {"report": base64.b64encode(msgspec.json.encode(report)).decode()}
+            self._server.merge("Secret", f"{self._name}-access", {"data": data})
+            self._told = report
+
+
+def main() -> None:
+    logging.basicConfig(format="%(asctime)s raykernels steward: %(message)s")
+    namespace, _, name = os.environ.get("RAYKERNELS_KUBE_CLUSTER", "").partition("/")
+    if not name:
+        raise InvalidRequest("The steward runs only in a head pod that `raykernels kube` described.")
+    with Server(namespace) as server:
+        ray = os.environ.get("RAY_ADDRESS") or "127.0.0.1:6379"
+        steward = Steward(server, name, os.environ.get("RAYKERNELS_KUBE_POD", ""), ray)
+        while True:
+            try:
+                steward.turn()
+            except RayKernelsError as error:
+                log.warning("%s", error)
+            time.sleep(TURN)
