@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ipaddress
 import re
 import sys
 from pathlib import Path
@@ -11,7 +12,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from .errors import InvalidRequest
-from .model import Isolation, check_name, parse_resources
+from .model import Isolation, Request, check_name, parse_resources
 from .units import parse_duration, parse_size
 
 if sys.version_info >= (3, 11):
@@ -20,6 +21,9 @@ else:
     import tomli as tomllib
 
 Count = Annotated[int, Meta(ge=0)]
+Mount = Annotated[str, Meta(pattern=r"^/[^:\x00]+(:r[ow])?$")]
+"""A node's path, seen at the same place: `/data` or `/home/{namespace}:rw`."""
+Network = Literal["outbound", "none"]
 
 
 class Seconds(float):
@@ -75,6 +79,23 @@ class Preemption(Section):
     max_pause: Seconds = Seconds(2)
 
 
+class Sandbox(Section):
+    method: Literal["auto", "bubblewrap", "landlock"] = "auto"
+    network: Network = "outbound"
+    block: tuple[str, ...] = ("169.254.0.0/16", "100.100.100.200/32", "168.63.129.16/32", "fd00:ec2::/64")
+    """Networks that a sandbox cannot reach. By default, where clouds hand out the node's credentials."""
+    mounts: tuple[Mount, ...] = ()
+    memory: Bytes = Bytes(4 * 2**30)
+    """The limit of a sandboxed kernel that asks for no memory."""
+    processes: Annotated[int, Meta(ge=64)] = 1024
+    """Threads count."""
+    scratch: Bytes = Bytes(20 * 2**30)
+
+    def __post_init__(self) -> None:
+        for network in self.block:
+            ipaddress.ip_network(network)
+
+
 class Quota(Section):
     kernels: Count | None = None
     resources: Amounts = msgspec.field(default_factory=Amounts)
@@ -90,6 +111,26 @@ class Profile(Section):
     isolation: Isolation | None = None
     kernel_name: str | None = None
     idle_timeout: Seconds | None = None
+    mounts: tuple[Mount, ...] = ()
+    network: Network | None = None
+    ray: bool = False
+    """Its sandboxed kernels get Ray's token, and so the whole cluster."""
+
+
+class Users(Section):
+    """For those who hold only a credential."""
+
+    isolation: Isolation = "sandbox"
+    profiles: tuple[str, ...] | None = None
+    """Open to every holder; the first is the default. Unset, all that no group lists and that isolate no less."""
+    max_kernels: Count = 50
+    """In one namespace. Unlike a quota it counts hibernated ones, which take up the head's disk."""
+
+
+class Group(Section):
+    profiles: tuple[str, ...] = ()
+    quota: Quota | None = None
+    """For each member."""
 
 
 class Config(Section):
@@ -110,12 +151,18 @@ class Config(Section):
     journal: Journal = Journal()
     hibernation: Hibernation = Hibernation()
     preemption: Preemption = Preemption()
+    sandbox: Sandbox = Sandbox()
     quotas: dict[str, Quota] = {}
     """By namespace; `default` is for those not named."""
     profiles: dict[str, Profile] = {}
+    users: Users = Users()
+    groups: dict[str, Group] = {}
 
-    def quota(self, namespace: str) -> Quota:
-        return self.quotas.get(namespace) or self.quotas.get("default") or Quota()
+    def quota(self, request: Request) -> Quota:
+        """The namespace's own; else that of the holder's first group that has one; else the default."""
+        joined = request.grant.groups if request.grant else ()
+        of_groups = (group.quota for name, group in self.groups.items() if name in joined and group.quota)
+        return self.quotas.get(request.namespace) or next(of_groups, None) or self.quotas.get("default") or Quota()
 
 
 def decode_value(kind: type, value: object) -> object:
@@ -138,16 +185,21 @@ def encode_value(value: object) -> object:
 
 def parse(data: dict[str, Any], source: str = "The config") -> Config:
     # msgspec's paths leave out the keys of maps, so those are checked one by one first.
-    for section, kind in (("quotas", Quota), ("profiles", Profile)):
+    for section, kind in (("quotas", Quota), ("profiles", Profile), ("groups", Group)):
         if isinstance(entries := data.get(section), dict):
             for name, entry in entries.items():
-                check_name(name, f"{source}: in [{section}], the name")
+                if kind is not Group:  # those names are JupyterHub's
+                    check_name(name, f"{source}: in [{section}], the name")
                 _convert(entry, kind, source, f"{section}.{name}")
     config: Config = _convert(data, Config, source, "")
     for name, profile in config.profiles.items():
         for resource, most in profile.max.items():
             if profile.resources.get(resource, 0) > most:
                 raise InvalidRequest(f"{source}, at profiles.{name}: its {resource} is above its own max. Raise max.")
+    lists = {"users": config.users.profiles or (), **{f"groups.{n}": g.profiles for n, g in config.groups.items()}}
+    for place, names in lists.items():
+        if unknown := [name for name in names if name not in config.profiles]:
+            raise InvalidRequest(f"{source}, at {place}.profiles: there is no profile {unknown[0]!r}. Define it.")
     if not 0 < config.preemption.max_pause <= 30:
         raise InvalidRequest(f"{source}, at preemption.max_pause: it must be above 0 and at most 30s.")
     return config

@@ -16,6 +16,7 @@ _MODULES = {
     "kernels": ["start", "ls", "stop", "attach", "logs", "explain"],
     "transfer": ["cp", "forward"],
     "doctor": ["doctor"],
+    "users": ["token", "login", "gateway"],
 }
 _HOMES = {command: module for module, commands in _MODULES.items() for command in commands}
 PLUGINS = "raykernels.commands"

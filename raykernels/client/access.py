@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import base64
 import hashlib
+import re
 from pathlib import Path
 
 import msgspec
@@ -15,6 +17,8 @@ from ..model import check_name
 from ..net.connection import Keys
 
 DEFAULT = "default"
+MAX_TOKEN = 4096
+_TOKEN = "rk1."
 
 
 class Access(Struct, frozen=True, kw_only=True):
@@ -28,6 +32,8 @@ class Access(Struct, frozen=True, kw_only=True):
     """Ray's address as we reach it, to ask again where the relay is."""
     namespace: str | None = None
     """The one that the keys are bound to."""
+    advice: str = ""
+    """What to try first when the relay does not answer."""
 
     @classmethod
     def of(cls, door: Door, ray: str) -> Access:
@@ -36,6 +42,37 @@ class Access(Struct, frozen=True, kw_only=True):
         if door.advertised == door.address and host:  # the head's own address may not be routed from here
             relays.append(f"{host}:{door.address.rpartition(':')[2]}")
         return cls(relays=tuple(dict.fromkeys(relays)), keys=door.keys, cluster=door.cluster, ray=ray)
+
+
+def check_relay(address: str) -> str:
+    if not re.fullmatch(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):\d{1,5}", address, re.A):
+        raise InvalidRequest(f"{address[:80]!r} is not a relay's address. Write it as host:port.")
+    return address
+
+
+def to_token(relays: tuple[str, ...], keys: Keys, namespace: str | None) -> str:
+    """All that a holder needs, as one word that is safe in a URL, a header or a shell."""
+    packed = msgspec.msgpack.encode([relays, keys.relay, keys.secret, namespace])
+    return _TOKEN + base64.urlsafe_b64encode(packed).decode().rstrip("=")
+
+
+def is_token(text: str) -> bool:
+    return text.startswith(_TOKEN)
+
+
+def from_token(text: str) -> Access:
+    """The namespace in a token is only a hint: the cluster goes by the key."""
+    if len(text) <= MAX_TOKEN and is_token(text := "".join(text.split())):  # mail wraps long lines
+        try:
+            packed = base64.urlsafe_b64decode(text.removeprefix(_TOKEN) + "==")
+            relays, relay, secret, namespace = msgspec.msgpack.decode(
+                packed, type=tuple[tuple[str, ...], str, str, str | None]
+            )
+            if relays and all(re.fullmatch(r"[!-~]{40}", key) for key in (relay, secret)):
+                return Access(relays=tuple(map(check_relay, relays)), keys=Keys(relay, secret), namespace=namespace)
+        except (ValueError, msgspec.DecodeError):
+            pass
+    raise InvalidRequest(f"That is not a whole token. Copy all that `raykernels token create` printed, from {_TOKEN}")
 
 
 def named(name: str) -> Path:

@@ -56,9 +56,20 @@ def find(cluster: str | None = None) -> Endpoint:
         return _in_process()
     if cluster := os.environ.get("RAYKERNELS_CLUSTER") or os.environ.get("RAY_ADDRESS"):
         return _named(cluster)
+    if gateway := os.environ.get("RAYKERNELS_GATEWAY"):
+        return _of_hub(gateway)
     if access.named(access.DEFAULT).exists():
         return _named(access.DEFAULT)
     return _local() or _embedded()
+
+
+def _of_hub(gateway: str) -> Endpoint:
+    from .hub import exchange
+
+    key = (gateway, os.environ.get("JUPYTERHUB_API_TOKEN"))
+    if key not in _of_this_process:
+        _of_this_process[key] = Endpoint("the Hub's cluster", exchange(gateway), lambda: exchange(gateway))
+    return _of_this_process[key]
 
 
 def _local() -> Endpoint | None:

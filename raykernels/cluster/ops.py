@@ -5,7 +5,7 @@ from __future__ import annotations
 from msgspec import Struct
 
 from ..config import Config
-from ..model import KernelInfo, Report, Request, Resources
+from ..model import Grant, KernelInfo, Report, Request, Resources
 from ..net.connection import Keys
 from ..wire.calls import Op
 
@@ -14,7 +14,9 @@ class Asker(Struct, frozen=True):
     service: bool = False
     """One of our actors."""
     namespace: str | None = None
-    """The only one that it may touch; None for the administrator."""
+    """The only one that it may touch."""
+    grant: Grant | None = None
+    """Set if it holds only a credential: a user's, or without a namespace a gateway's."""
 
 
 SERVICE = Asker(service=True)
@@ -57,6 +59,12 @@ class DropActor(Op[None], frozen=True):
 
 class Configure(Op[None], frozen=True):
     config: Config
+
+
+class HolderExited(Op[None], frozen=True):
+    """Every owner that used this credential has."""
+
+    credential: str
 
 
 class Warm(Op[None], frozen=True):

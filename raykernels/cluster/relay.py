@@ -22,13 +22,14 @@ from ..net.rpc import Dispatcher, handler, spawn, within
 from ..net.sockets import Stream, new_socket
 from ..wire import frames
 from ..wire.calls import Call, Failure, Return
-from ..wire.frames import Refused
+from ..wire.frames import Kind, Refused
 from ..wire.journal import Part
 from ..wire.ops import BlobSize, GetBlob, PutBlob
 from . import actors, service
-from .ops import SERVICE, Asker, Door, DropActor, WhereIsRelay
+from .credentials import Credentials, check_allowed
+from .ops import SERVICE, Asker, Door, DropActor, HolderExited, WhereIsRelay
 from .store import Store
-from .switch import Peer, Switch
+from .switch import REVOKED, Peer, Switch
 
 DEFAULT_PORT = 10070
 MAX_PACKAGE = 500 * 2**20
@@ -73,6 +74,8 @@ class Relay(actors.Served):
         self._secrets = secrets = self._store.secrets()
         self._roles = {zmq.curve_public(getattr(secrets, role).encode()): role for role in _ASKERS}
         self._switch = Switch(ray.get_runtime_context().gcs_address, self._answer)
+        self._credentials = Credentials(self._store.folder / "credentials", self._switch.cut, self._holder_exited)
+        self._local.add(self._credentials)
         self._zap = Stream(new_socket(zmq.ROUTER), self._authenticate)
         self._zap.socket.bind("inproc://zeromq.zap.01")
 
@@ -122,14 +125,20 @@ class Relay(actors.Served):
     def _authenticate(self, request: list[bytes]) -> None:
         """ZMQ asks about each handshake (RFC 27). A peer that is refused never gets to send a frame."""
         envelope, (version, number, *_, mechanism, key) = request[:2], request[2:]
-        role = self._roles.get(z85.encode(key)) if mechanism == b"CURVE" else None
+        key = z85.encode(key) if mechanism == b"CURVE" else b""
+        role = self._roles.get(key) or self._credentials.admit(key)
         verdict = [b"200", b"OK", role.encode()] if role else [b"400", b"Unknown key", b""]
         self._zap.send([*envelope, version, number, *verdict, b""])
 
     def _on_frames(self, message: list[zmq.Frame]) -> None:
         identity, role = message[0].bytes, str(message[1].get("User-Id"))  # type: ignore[arg-type]
         key = (identity, role)  # a peer chooses its identity, but not its role
-        peer = self._switch.peers.get(key) or Peer(key, functools.partial(self._send, identity), _ASKERS[role])
+        if (peer := self._switch.peers.get(key)) is None:
+            # A connection outlives its credential, since a ROUTER cannot hang up.
+            if (asker := _ASKERS.get(role) or self._credentials.asker(role)) is None:
+                self._send(identity, frames.pack(Kind.REFUSED, REVOKED))
+                return
+            peer = Peer(key, functools.partial(self._send, identity), asker)
         if len(message) == 2:
             self._switch.receive(peer, message[1].buffer)
         else:
@@ -143,15 +152,23 @@ class Relay(actors.Served):
         return True
 
     async def _answer(self, call: Call, asker: Asker) -> Return | Failure:
+        if asker.grant:  # as it is now: groups change, and a connection may last for weeks
+            if (current := self._credentials.asker(asker.grant.credential)) is None:
+                raise AccessDenied(REVOKED.reason)
+            check_allowed(call.name, asker := current)
         if call.name in self._local:
             return await self._local.answer(call, asker)
         return await self._controller.forward(call, asker)
+
+    async def _holder_exited(self, credential: str) -> None:
+        await self._controller.call(HolderExited(credential))
 
     async def _tend(self) -> None:
         carried = Counter("raykernels_link_bytes_total", "Bytes that the relay carried, after compression.")
         swept = time.monotonic()
         while True:
             await asyncio.sleep(2)
+            self._credentials.expire()
             if self._switch.bytes:
                 carried.inc(self._switch.bytes)
                 self._switch.bytes = 0
@@ -195,8 +212,8 @@ class Blobs:
 
     @staticmethod
     def _check(name: str, asker: Asker) -> None:
-        if not asker.service and (asker.namespace is not None or not name.startswith("packages/")):
-            raise AccessDenied("This credential may not store or read files on the head.")
+        if not asker.service and not name.startswith("packages/"):
+            raise AccessDenied("A client may store and read only packages on the head.")
 
     @handler
     async def size(self, op: BlobSize, asker: Asker) -> int | None:

@@ -10,18 +10,19 @@ import time
 from msgspec.structs import replace
 from ray.exceptions import RayError
 
-from ..errors import AccessDenied, InvalidRequest, IsolationUnavailable, KernelNotFound
-from ..model import KernelInfo, Report, Request, State
+from ..errors import AccessDenied, InvalidRequest, KernelNotFound, QuotaExceeded
+from ..model import Grant, KernelInfo, Report, Request, State
 from ..net.rpc import handler
-from ..policy import admission
+from ..policy import admission, credentials
 from ..policy.registry import Record
 from ..wire import ops as public
 from ..wire.calls import decode
 from ..wire.ops import Cell, Connect, Connected
+from ..wire.users import Kind, Offer
 from . import environments
 from .kernels import Kernels
 from .moves import Moves
-from .ops import Asker, End
+from .ops import Asker, End, HolderExited
 
 POLL = 3
 """How long `Connect` waits for news."""
@@ -49,6 +50,8 @@ class Requests:
         if op.request and (known is None or (known.state == State.dead and known.life < op.life)):
             self._create(op, op.request, known, asker)
         record = self._record(op.id, asker)
+        if asker.grant:
+            await self._let_in(record, asker.grant)
         activity, deadline = kernels.activity[record.id], time.monotonic() + POLL
         if record.owner == op.client:
             activity.heard = time.time()
@@ -62,6 +65,29 @@ class Requests:
             if news or not await kernels.wait_for_change(record, deadline - time.monotonic()):
                 return Connected(record.info, record.actor)
 
+    async def _let_in(self, record: Record, grant: Grant) -> None:
+        credentials.check_entry(record.request, grant, self._kernels.config)
+        if record.request.grant is None:  # from now on a holder's code runs in it, and may ask about itself
+            record.request = replace(record.request, grant=grant)
+            self._kernels.changed(record)
+            await self._kernels.update_actor(record)
+
+    def _resolve(self, asked: Request, previous: Request | None, grant: Grant | None) -> Request:
+        """A kernel that is revived comes back as it last was: resized, or detached."""
+        config = self._kernels.config
+        if grant is None:
+            request = admission.resolve(replace(asked, grant=None), config)
+            return previous or request
+        if sum(space == asked.namespace for space, _ in self._kernels.registry.living) >= config.users.max_kernels:
+            raise QuotaExceeded(
+                f"The namespace {asked.namespace!r} may have {config.users.max_kernels} kernels, hibernated ones "
+                "included, and has that many. See them with `raykernels ls`, and stop one."
+            )
+        if previous:  # a holder's is judged again, by today's config and credential
+            resources = {**dict.fromkeys(credentials.resolve(asked, grant, config).resources, 0), **previous.resources}
+            asked = replace(asked, name=previous.name, detached=previous.detached, resources=resources)
+        return credentials.resolve(asked, grant, config)
+
     @handler
     async def wake(self, op: public.Wake, asker: Asker) -> None:
         await asyncio.wait([task := self._moves.wake(self._record(op.id, asker))])
@@ -72,11 +98,8 @@ class Requests:
         self._check_namespace(asked.namespace, asker)
         if not re.fullmatch(r"[0-9a-f]{12,32}", op.id):
             raise InvalidRequest("A kernel's id must be 12 to 32 hexadecimal digits.")
-        request = admission.resolve(asked, self._kernels.config)
-        if previous:  # it comes back as it last was: resized, or detached
-            request = previous.request
-        if request.isolation != "process":
-            raise IsolationUnavailable(f"isolation={request.isolation!r} is not built yet. Use 'process'.")
+        request = self._resolve(asked, previous and previous.request, asker.grant)
+        assert request.isolation
         if request.runtime_env:
             environments.compose(request.runtime_env)
         owner = None if request.detached else op.owner
@@ -86,6 +109,7 @@ class Requests:
             namespace=request.namespace,
             state=State.pending,
             resources=request.resources,
+            profile=request.profile,
             isolation=request.isolation,
             owner=owner and owner.label[:200],  # type: ignore[arg-type]
             created=time.time(),
@@ -108,8 +132,17 @@ class Requests:
         return sorted((info for info in infos if op.dead or info.state != State.dead), key=lambda info: info.created)
 
     @handler
-    async def profiles(self, op: public.ListProfiles) -> dict[str, str]:
-        return {name: profile.description for name, profile in self._kernels.config.profiles.items()}
+    async def profiles(self, op: public.ListProfiles, asker: Asker) -> dict[str, str]:
+        return {kind.profile: kind.description for kind in await self.offer(Offer(), asker) if kind.profile}
+
+    @handler
+    async def offer(self, op: Offer, asker: Asker) -> list[Kind]:
+        config, grant = self._kernels.config, asker.grant
+        kinds = [] if grant and credentials.needs_profile(grant, config) else [Kind(None, resources={"CPU": 1})]
+        for name in credentials.profiles(grant, config) if grant else config.profiles:
+            profile = config.profiles[name]
+            kinds.append(Kind(name, profile.description, {"CPU": 1, **profile.resources}, profile.kernel_name))
+        return kinds
 
     @handler
     async def stop(self, op: public.StopKernel, asker: Asker) -> KernelInfo:
@@ -122,6 +155,18 @@ class Requests:
         record = self._record(op.id, asker)
         if record.owner == op.client:
             await self._kernels.end(record, End("its owner exited", after_cells=record.request.finish_cells))
+
+    @handler
+    async def holder_exited(self, op: HolderExited, asker: Asker) -> None:
+        if not asker.service:
+            raise AccessDenied("Only the relay may say that a credential's holder has exited.")
+        await asyncio.gather(
+            *(
+                self._kernels.end(record, End("its owner's server stopped", after_cells=record.request.finish_cells))
+                for record in self._kernels.living()
+                if record.owner and record.request.grant and record.request.grant.credential == op.credential
+            )
+        )
 
     @handler
     async def detach(self, op: public.DetachKernel, asker: Asker) -> KernelInfo:
@@ -139,7 +184,13 @@ class Requests:
     @handler
     async def resize(self, op: public.ResizeKernel, asker: Asker) -> Report:
         record = self._record(op.id, asker)
-        new = admission.resized(record.request, op.resources, op.label_selector, self._kernels.config)
+        old, config = record.request, self._kernels.config
+        # Code in a holder's kernel asks through the kernel's actor, and gets no more than the holder would.
+        if grant := asker.grant or (old.grant if asker.service else None):
+            new = credentials.resized(old, op.resources, op.label_selector, grant, config)
+            new = replace(new, grant=replace(grant, credential=(old.grant or grant).credential))  # the owner stays
+        else:
+            new = admission.resized(old, op.resources, op.label_selector, config)
         return await self._moves.resize(record, replace(new, timeout=op.timeout), force=op.force)
 
     @handler

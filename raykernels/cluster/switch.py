@@ -23,6 +23,7 @@ from .ops import Asker
 MAX_CALLS = 64
 """At once, for one peer."""
 SILENT_SWEEPS = 3
+REVOKED = Refused("This credential has been revoked, or has expired. Ask the operator.", final=True, denied=True)
 
 
 @dataclass(eq=False)
@@ -84,7 +85,8 @@ class Switch:
             peer.actor, self._actors[hello.actor] = hello.actor, peer
             self._arrival.set()
             self._arrival = asyncio.Event()
-        self._send(peer, frames.pack(Kind.WELCOME, Welcome(version, __version__, self._cluster, peer.asker.namespace)))
+        welcome = Welcome(version, __version__, "" if peer.asker.grant else self._cluster)
+        self._send(peer, frames.pack(Kind.WELCOME, welcome))
 
     def _forward(self, peer: Peer, frame: Part) -> None:
         number = frames.circuit_of(frame)
@@ -151,6 +153,11 @@ class Switch:
     def drop_actor(self, name: str) -> None:
         if actor := self._actors.get(name):
             self.drop(actor)
+
+    def cut(self, credential: str) -> None:
+        for peer in list(self.peers.values()):
+            if peer.asker.grant and peer.asker.grant.credential == credential:
+                self.drop(peer, REVOKED)
 
     def sweep(self) -> None:
         """Call every 20 seconds or more: every living peer speaks that often."""

@@ -32,17 +32,13 @@ class Hello(Struct, frozen=True):
     release: str = ""
     actor: str | None = None
     """Set by a kernel actor: its name."""
-    token: str | None = None
-    """Proves who the client is, where its Curve key does not."""
 
 
 class Welcome(Struct, frozen=True):
     version: int
     release: str = ""
     cluster: str = ""
-    """The address of the Ray cluster behind this relay."""
-    namespace: str | None = None
-    """The only namespace that this client may use, if it is bound to one."""
+    """The address of the Ray cluster behind this relay. A credential's holder is not told."""
 
 
 class Refused(Struct, frozen=True):

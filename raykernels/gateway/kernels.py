@@ -1,0 +1,205 @@
+"""A kernel as the gateway holds it: a bridge whose clients are websockets, so it opens no port."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import datetime
+import hashlib
+import time
+import uuid
+from collections import deque
+from collections.abc import Coroutine, Mapping
+from typing import Any, Protocol
+
+from msgspec.structs import replace
+
+from ..client import arguments
+from ..client.arguments import Plan
+from ..client.bridge import Bridge
+from ..client.clusters import Endpoint
+from ..errors import AccessDenied, KernelNotFound, RayKernelsError
+from ..jupyter.session import ANSWER_WITHIN
+from ..model import KernelInfo, State
+from ..net.rpc import spawn, within
+from ..wire import jupyter
+from ..wire.calls import encode
+from ..wire.jupyter import CONTENT, HEADER, IDENTITIES, PARENT, Message
+from ..wire.ops import Find, StopKernel
+from ..wire.session import Channel
+
+PLAIN = "python3"
+"""The kernelspec of a cluster without profiles, and what clients ask for when they have no preference."""
+MAX_MISSED = 8 * 2**20
+"""How much output is kept for a browser that has lost its connection. The latest is."""
+MAX_QUEUED = 2000
+
+
+class Socket(Protocol):
+    session: str
+
+    def deliver(self, channel: Channel, message: Message) -> None: ...
+    def close(self, code: int | None = None, reason: str | None = None) -> None: ...
+
+
+def size_of(message: Message) -> int:
+    return sum(map(len, message))
+
+
+class _Outlet:
+    """Takes the place of a bridge's five ports."""
+
+    def __init__(self, served: Served) -> None:
+        self.send, self.close = served.publish, served.hang_up
+
+
+class Served(Bridge):
+    def __init__(self, plan: Plan, credential: str) -> None:
+        super().__init__(*plan, in_notebook=True)
+        # The gateway's own exit is not the owner's, and its successor must be taken for the same client.
+        self.owned = False
+        self.link.client = hashlib.sha256(f"{credential}/{plan.info.id}".encode()).hexdigest()[:16]
+        self.link.life = time.time_ns() // 10**6
+        self.sockets: list[Socket] = []
+        self.traffic.sockets = _Outlet(self)  # type: ignore[assignment]
+        self.on_shutdown = lambda restart: spawn(self.restart() if restart else self.shut_down())
+        self.on_death = lambda: self._say("restarting")
+        self._active, self._busy = time.time(), plan.info.state == State.busy
+        self._missed: deque[tuple[Channel, Message]] = deque()
+        self._missed_bytes, self._missed_by = 0, ""
+        self._slow: set[Socket] = set()
+
+    @classmethod
+    def plan(cls, endpoint: Endpoint, credential: str, kernel_id: str, given: Mapping[str, Any]) -> Served:
+        plan = arguments.plan(endpoint, {"name": f"kernel-{kernel_id[:8]}", **given}, from_jupyter=True)
+        return cls(plan._replace(info=replace(plan.info, id=kernel_id)), credential)
+
+    @classmethod
+    def adopt(cls, endpoint: Endpoint, credential: str, info: KernelInfo) -> Served:
+        plan = arguments.plan(endpoint, {"name": info.name, "profile": info.profile}, from_jupyter=True)
+        served = cls(plan._replace(info=info), credential)
+        served.link.open()
+        return served
+
+    async def begin(self) -> None:
+        """Raises what goes wrong at once. What goes wrong after a wait is shown under the user's cells."""
+        try:
+            await self._briefly(self.start())
+        except BaseException:
+            await self.close("its start was given up")
+            raise
+
+    async def begin_again(self) -> None:
+        self._busy = False
+        await self._briefly(self.restart())
+
+    async def _briefly(self, work: Coroutine[Any, Any, None]) -> None:
+        task, waiting = spawn(work), asyncio.ensure_future(self.waiting.wait())
+        await asyncio.wait([task, waiting], timeout=ANSWER_WITHIN, return_when=asyncio.FIRST_COMPLETED)
+        waiting.cancel()
+        task.result() if task.done() else self.stand_in()
+
+    async def settle(self) -> None:
+        """One that was adopted a moment ago has yet to be reached."""
+        if self.info.state in (State.idle, State.busy, State.parked):
+            await within(5, self._settled)
+
+    async def shut_down(self) -> None:
+        await self.settle()
+        if not self.error:
+            with contextlib.suppress(KernelNotFound):
+                info = await self.link.ask(Find(self.info.namespace, self.info.id), patience=10)
+                if info.owner:  # a detached one is only let go of
+                    self.on_death = lambda: None
+                    await self.link.ask(StopKernel(info.id, "Jupyter shut it down"), patience=10)
+        await self.close()
+
+    def let_go(self) -> None:
+        """Without a word to the kernel, which then has a silent owner."""
+        self.closed = True
+        self.link.close()
+        self.hang_up()
+
+    def on_gone(self, error: RayKernelsError, info: KernelInfo | None = None) -> None:
+        if isinstance(error, AccessDenied):
+            self.on_death = lambda: None
+        super().on_gone(error, info)
+        self._busy = False
+        if isinstance(error, AccessDenied):
+            self.let_go()
+
+    def model(self) -> dict[str, Any]:
+        active = datetime.datetime.fromtimestamp(self._active, datetime.timezone.utc)
+        # Never "dead", at which a client would drop it: the next cell revives it.
+        working = "busy" if self._busy else "idle"
+        return {
+            "id": str(uuid.UUID(self.info.id)),
+            "name": self.info.profile or PLAIN,
+            "last_activity": f"{active:%Y-%m-%dT%H:%M:%S.%fZ}",
+            "execution_state": "starting" if self.info.state in (State.pending, State.starting) else working,
+            "connections": len(self.sockets),
+        }
+
+    # Its websockets.
+
+    def join(self, socket: Socket) -> None:
+        self.sockets.append(socket)
+        missed, self._missed, self._missed_bytes = self._missed, deque(), 0
+        if self._missed_by in ("", socket.session):
+            for channel, message in missed:
+                self._route(channel, message)
+
+    def leave(self, socket: Socket) -> None:
+        with contextlib.suppress(ValueError):
+            self.sockets.remove(socket)
+            self._missed_by = socket.session
+        self.set_slow(socket, False)
+
+    def hang_up(self) -> None:
+        for socket in list(self.sockets):
+            self.leave(socket)
+            socket.close(1001, "The gateway no longer serves this kernel.")
+
+    def set_slow(self, socket: Socket, slow: bool) -> None:
+        """Output waits on the node, rather than in the gateway's memory."""
+        if slow != (socket in self._slow):
+            self._slow.add(socket) if slow else self._slow.remove(socket)
+            self._hold_output(bool(self._slow))
+
+    def is_full(self, most: int) -> bool:
+        """Whether so much waits to go to the kernel that no more should be read."""
+        sent = self.link.ledger
+        on_its_way = sum(
+            sent.journals[channel].end - sent.acknowledged[channel]
+            for channel in (Channel.SHELL, Channel.CONTROL, Channel.STDIN)
+        )
+        return len(self._queue) > MAX_QUEUED or on_its_way + sum(size_of(item[1]) for item in self._queue) > most
+
+    def receive(self, socket: Socket, channel: Channel, parts: Message) -> None:
+        # The session, not the socket, is the identity: a reply then finds a client that has connected again.
+        message = [encode([socket.session.encode()]), *parts]
+        if self.error and not self.closed and jupyter.header_of(message[HEADER]).msg_type == "execute_request":
+            self._once("revive", self.start)
+            self._queue.append((channel, message, jupyter.header_of(message[HEADER])))
+        else:
+            self._from_client(channel, message)
+
+    def _say(self, state: str) -> None:
+        self.publish(Channel.IOPUB, self.traffic.author.status(state, b"{}"))
+
+    def publish(self, channel: Channel, message: Message) -> None:
+        if channel == Channel.IOPUB and jupyter.header_of(message[PARENT]).msg_type == "execute_request":
+            self._active = time.time()
+            if jupyter.header_of(message[HEADER]).msg_type == "status":
+                self._busy = jupyter.loads(message[CONTENT]).get("execution_state") == "busy"
+        if self.sockets:
+            return self._route(channel, message)
+        self._missed.append((channel, message))
+        self._missed_bytes += size_of(message)
+        while self._missed_bytes > MAX_MISSED:
+            self._missed_bytes -= size_of(self._missed.popleft()[1])
+
+    def _route(self, channel: Channel, message: Message) -> None:
+        for socket in list(self.sockets):
+            if channel == Channel.IOPUB or message[IDENTITIES] == encode([socket.session.encode()]):
+                socket.deliver(channel, message)

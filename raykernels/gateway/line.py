@@ -1,0 +1,43 @@
+"""A connection to the relay that is dialled again whenever it is needed."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+
+from ..client import relay
+from ..client.access import Access
+from ..client.clusters import Endpoint
+from ..net.connection import Connection, ConnectionLost
+from ..wire.calls import Op, R
+
+AT_ONCE = 32
+"""The relay hangs up on a peer that has too many calls open."""
+
+
+class Line:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        self._connection: Connection | None = None
+        self._dialling, self._room = asyncio.Lock(), asyncio.Semaphore(AT_ONCE)
+
+    @property
+    def access(self) -> Access:
+        assert self.endpoint.access
+        return self.endpoint.access
+
+    async def ask(self, op: Op[R]) -> R:
+        async with self._room:
+            with contextlib.suppress(ConnectionLost):
+                return await (await self._connected()).call(op)
+            return await (await self._connected()).call(op)
+
+    async def _connected(self) -> Connection:
+        async with self._dialling:
+            if self._connection is None or self._connection.lost.done():
+                self._connection = await relay.dial(self.endpoint)
+            return self._connection
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()
