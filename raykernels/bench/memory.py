@@ -7,6 +7,7 @@ import sys
 
 from jupyter_client.blocking.client import BlockingKernelClient
 
+from . import start
 from .harness import (
     LOCAL,
     OURS,
@@ -15,8 +16,6 @@ from .harness import (
     Figure,
     Row,
     client_of,
-    connected,
-    local_manager,
     run_cell,
     times_as_much,
 )
@@ -36,7 +35,7 @@ with socket.socket(socket.AF_UNIX) as to_actor:
     actor = psutil.Process(struct.unpack("3i", to_actor.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0])
 kernel = psutil.Process()
 keeper, template = kernel.parents()[:2]
-shares = [(kernel, 1), (keeper, 1), (actor, 1), (template, 1 / {count})]
+shares = [(kernel, 1), (keeper, 1), (actor, {actors}), (template, 1 / {count})]
 """
 _TOTAL = "sum(process.memory_full_info().pss * share for process, share in shares) / 2**20"
 
@@ -45,28 +44,32 @@ def measure(bench: Bench) -> list[Row]:
     if sys.platform != "linux":
         bench.notes.append("Memory: left out, for only Linux counts PSS.")
         return []
-    rows = [_compare(bench, "Memory of an idle kernel", (), "pass", "1.4 or less")]
+    rows = _compare(bench, "Memory of an idle kernel", (), "pass", "1.4 or less")
     if bench.has(what := "Memory with pandas and pyplot", "pandas", "matplotlib"):
-        rows.append(_compare(bench, what, PRELOAD, IMPORTS, "under 1"))
+        rows += _compare(bench, what, PRELOAD, IMPORTS, "under 1")
     return rows
 
 
-def _compare(bench: Bench, what: str, preload: tuple[str, ...], cell: str, target: str) -> Row:
-    count, figures = 2 * bench.runs, []
-    # One side after the other, so that neither shares pages with the other.
-    for label, shares in ((OURS, _OF_OURS.format(count=count)), (LOCAL, _OF_A_LOCAL_ONE)):
+def _compare(bench: Bench, what: str, preload: tuple[str, ...], cell: str, target: str) -> list[Row]:
+    count = 2 * bench.runs
+
+    def figures(label: str, begin: start.Begin, *cells: str) -> list[Figure]:
         with contextlib.ExitStack() as stack:
             clients = []
             for done in range(count):
                 bench.progress(f"{what}: {label}", done, count)
-                if label == OURS:
-                    kernel = stack.enter_context(bench.start(num_cpus=SLIVER, preload=preload, isolation="process"))
-                    clients.append(stack.enter_context(client_of(kernel.connection_file)))
-                else:
-                    clients.append(stack.enter_context(connected(local_manager())))
+                clients.append(stack.enter_context(client_of(begin(stack))))
                 run_cell(clients[-1], cell)
-            figures.append(Figure.of(label, [_mebibytes(client, shares) for client in clients]))
-    return times_as_much(what, "MiB", figures[0], figures[1], "times as much", target)
+            return [Figure.of(label, [_mebibytes(client, shares) for client in clients]) for shares in cells]
+
+    # One side after the other, so that neither shares pages with the other.
+    ours = start.ours(bench, num_cpus=SLIVER, preload=preload, isolation="process")
+    whole, alone = figures(OURS, ours, *(_OF_OURS.format(count=count, actors=actors) for actors in (1, 0)))
+    [local] = figures(LOCAL, start.local, _OF_A_LOCAL_ONE)
+    return [
+        times_as_much(what, "MiB", whole, local, "times as much", target),
+        times_as_much(f"{what}, without its actor", "MiB", alone, local, "times as much"),
+    ]
 
 
 def _mebibytes(client: BlockingKernelClient, shares: str) -> float:
