@@ -121,6 +121,7 @@ class RayCluster:
         self._env = {
             **os.environ,
             "RAYKERNELS_HOME": self.env["RAYKERNELS_HOME"],
+            "GRPC_ENABLE_FORK_SUPPORT": "0",  # with it, Ray Client's server sometimes aborts as it forks
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
             **(env or {}),

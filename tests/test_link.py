@@ -184,7 +184,7 @@ def test_jupyter_sees_a_slow_kernel_through_a_half_open_link(network, tmp_path):
         assert manager.is_alive() and client.hb_channel.is_beating() and run(client, "print(len(In))") == "4\n"
 
 
-def test_an_absent_client_stalls_nothing_and_is_told_what_was_dropped(cluster, network, monkeypatch, tmp_path):
+def test_an_absent_client_stalls_nothing_and_is_told_what_was_dropped(cluster, network, tmp_path):
     gate = tmp_path / "gate"
     code = f"import os, time\nwhile not os.path.exists({str(gate)!r}): time.sleep(0.01)\n"
     code += "for n in range(3000): print(n, 'x' * 100_000, flush=True)"
@@ -194,13 +194,9 @@ def test_an_absent_client_stalls_nothing_and_is_told_what_was_dropped(cluster, n
         until(lambda: kernel.info().state == "busy")
         network.cut(stay_down=True)
         gate.touch()
-        with monkeypatch.context() as direct:
-            direct.delenv("RAYKERNELS_RELAY")
-            until(
-                lambda: [info for info in raykernels.list_kernels() if (info.name, info.state) == ("flooded", "idle")],
-                120,
-            )
-            assert "\n2999 xxx" in cli("logs", "flooded").stdout
+        direct = {"RAYKERNELS_RELAY": ""}
+        until(lambda: ("flooded", "idle") in [(i["name"], i["state"]) for i in cli_json("ls", env=direct)], 120)
+        assert "\n2999 xxx" in cli("logs", "flooded", env=direct).stdout
         assert actor.memory_info().rss - before < 100 * 2**20
         network.up = True
         numbers = [int(line.split()[0]) for line in cell.result().stdout.splitlines()]
