@@ -23,7 +23,8 @@ _TRUNCATE, _IOCTL, _CONNECT = 1 << 14, 1 << 15, 1 << 16
 _OF_FILES = _EXECUTE | _WRITE | _READ | _TRUNCATE | _IOCTL | _CONNECT
 # No terminals: /dev/pts holds everybody's.
 _DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
-_PROC = ("self", "cpuinfo", "meminfo", "stat", "loadavg", "uptime", "version", "devices", "modules", "sys", "driver")
+_PROC = ("cpuinfo", "meminfo", "stat", "loadavg", "uptime", "version", "devices", "modules", "sys", "driver")
+_PROC_SELF = ("status", "stat", "statm", "maps", "smaps", "cmdline", "fd", "cgroup", "mountinfo", "limits", "auxv")
 
 
 def abi() -> int:
@@ -43,7 +44,8 @@ def _restrict(handled: int, scopes: int, rules: Mapping[Path, int]) -> None:
             continue
         rights &= handled if stat.S_ISDIR(os.fstat(descriptor).st_mode) else handled & _OF_FILES
         linux.call(_ADD_RULE, ruleset, 1, struct.pack("=Qi", rights, descriptor), 0)
-        if path.parent != Path("/proc"):  # a rule holds for an inode, and /proc makes new ones for what is not open
+        # A rule holds for an inode, and /proc makes new ones for what is not open.
+        if not path.is_relative_to("/proc"):
             os.close(descriptor)
     linux.call(_RESTRICT_SELF, ruleset, 0)
     os.close(ruleset)
@@ -87,7 +89,8 @@ class Landlock(Box):
         knows_sockets = abi() >= _SOCKETS_FROM
         everything = (_CONNECT << knows_sockets) - 1
         # Where sockets are open to whoever knows their path, /proc/net/unix must not tell it.
-        proc = [Path("/proc")] if knows_sockets else [Path("/proc", name) for name in _PROC]
+        named = [*(Path("/proc", name) for name in _PROC), *(Path("/proc/self", name) for name in _PROC_SELF)]
+        proc = [Path("/proc")] if knows_sockets else named
         rules = dict.fromkeys([*view.readable(self.walls), *proc], _EXECUTE | _READ | _LIST)
         rules |= dict.fromkeys(map(Path, [*_DEVICES, *view.devices(self.walls)]), _OF_FILES)
         rules[Path("/dev/shm")] = _READ | _WRITE | _TRUNCATE | _MAKE_FILE | _REMOVE  # semaphores need it
