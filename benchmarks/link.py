@@ -112,7 +112,9 @@ def interrupted(client, cell):
     return delay
 
 
-def measure(bench, clients, wires):
+def measure(bench, clients, wires, counted, timed):
+    """Adds rows of bytes to `counted`, and of times to `timed`."""
+
     def compare(what, trial, runs=None):
         return bench.interleave(what, {side: functools.partial(trial, side) for side in clients}, runs)
 
@@ -124,20 +126,22 @@ def measure(bench, clients, wires):
         for wire in wires.values():
             wire.shape(megabits)
 
-    counted, timed = [], []
+    few = bench.runs // 3 + 1  # of what is slow, and varies little
     everywhere(workloads.MAKE_BUFFER)
     shape(100)
     settle()
-    found = compare(what := "Round trip at 100 Mbit/s", lambda side: run_cell(clients[side], latency.CELL), 200)
+    found = compare(
+        what := "Round trip at 100 Mbit/s", lambda side: run_cell(clients[side], latency.CELL), 40 * bench.runs
+    )
     timed += [times_as_much(what, "ms", found[OURS], found[peer]) for peer in (PLAIN, SSH)]
 
     for work in workloads.WORKLOADS:
         everywhere(work.setup)
-        found = compare(work.name, lambda side, cell=work.cell: kilobytes(clients[side], wires[side], cell), 2)
+        found = compare(work.name, lambda side, cell=work.cell: kilobytes(clients[side], wires[side], cell), few)
         for peer, target in ((PLAIN, work.target), (SSH, "2 or more" if work in workloads.TEXT else "")):
             counted.append(times_less(work.name, "kB", found[OURS], found[peer], "times fewer bytes", target))
 
-    found = compare(what := "64 MiB at 100 Mbit/s", lambda side: 8 * throughput.speed(clients[side]), 2)
+    found = compare(what := "64 MiB at 100 Mbit/s", lambda side: 8 * throughput.speed(clients[side]), few)
     timed.append(times_as_much(what, "Mbit/s", found[OURS], Figure.of("the link", [100]), "of it", "0.9 or more"))
     timed += [times_as_much(what, "Mbit/s", found[OURS], found[peer], "times as fast") for peer in (PLAIN, SSH)]
 
@@ -147,16 +151,17 @@ def measure(bench, clients, wires):
     later = found[OURS].median - idle["the idle link"].median
     timed.append(Row(what, "ms", found[OURS], idle["the idle link"], later, "ms later", "200 or less"))
     timed += [times_less(what, "ms", found[OURS], found[peer]) for peer in (PLAIN, SSH)]
-    return {"link-bytes": counted, "link-time": timed}
 
 
 @click.command(help=__doc__)
-@click.option("--runs", type=click.IntRange(1), default=5, show_default=True, help="Of each interrupt.")
+@click.option("--runs", type=click.IntRange(1), default=5, show_default=True)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def main(runs, as_json):
     network.confine()
     far, clients, wires = Far(), {}, {}
+    found = report.Report(results={"link-bytes": [], "link-time": []})
     with contextlib.ExitStack() as stack:
+        stack.callback(report.show, found, as_json)  # also what was measured before a failure
         stack.callback(far.close)
         bench = stack.enter_context(stage.staged("embedded", runs, cluster=False))
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="raykernels-")))
@@ -165,8 +170,7 @@ def main(runs, as_json):
             bench.progress(f"Setting up {side}", 0, 1)
             wires[side] = Wire(far, number)
             clients[side] = stack.enter_context(client_of(reach(stack, bench, far, wires[side], folder)))
-        results = measure(bench, clients, wires)
-    report.show(report.Report(results=results), as_json)
+        measure(bench, clients, wires, *found.results.values())
 
 
 if __name__ == "__main__":

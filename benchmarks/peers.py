@@ -164,12 +164,13 @@ def main(folder, runs, install_only, as_json):
         return
     network.confine()
     network.Wire(far := network.Far(), 0)  # two of the peers do not start without an address beside loopback
+    found = report.Report()
     with contextlib.ExitStack() as stack:
+        stack.callback(report.show, found, as_json)  # even if a server then fails to stop
         stack.callback(far.close)
         bench = stack.enter_context(stage.staged("embedded", runs))
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="raykernels-")))
-        rows = measure(bench, serve(stack, bench, folder, scratch))
-    report.show(report.Report(results={"peers": rows}), as_json)
+        found.results["peers"] = measure(bench, serve(stack, bench, folder, scratch))
 
 
 if __name__ == "__main__":
