@@ -21,6 +21,7 @@ class Lab:
         self.page = page
 
     def new_notebook(self, kernel):
+        self.page.add_style_tag(content=".Toastify { display: none }")
         self.page.locator(f".jp-LauncherCard[data-category='Notebook'][title^='{kernel}']").first.click()
         self.wait_until_idle()
 
@@ -74,4 +75,7 @@ def jupyterlab(folder, command=(sys.executable, "-m", "jupyterlab"), env=None):
                 Lab(page).screenshot("last")
     finally:
         server.terminate()
-        server.wait()
+        try:
+            server.wait(60)
+        finally:
+            server.kill()

@@ -19,6 +19,8 @@ import psutil
 # `ray start` without the dashboard's process, which is slow to start and queries cloud metadata addresses.
 START = "import ray.scripts.scripts as s; s.ray._private.node.Node.start_api_server = lambda *a, **k: None; s.main()"
 RAY = [sys.executable, "-c", START]
+# Given no ports, a raylet waits for its agents to choose some, and on a loaded machine gives up.
+AGENTS = ("runtime-env-agent", "metrics-export", "dashboard-agent-grpc", "dashboard-agent-listen")
 DRIVER = """
 import json, os, sys, traceback
 answers = os.fdopen(os.dup(1), "w")
@@ -148,10 +150,14 @@ class RayCluster:
         command = [*prefix, *RAY, "start", "--block", "--disable-usage-stats", "--node-ip-address=127.0.0.1"]
         command += [f"--num-cpus={cpus}", f"--num-gpus={gpus}", f"--memory={memory}", f"--labels={labels}"]
         command += [f"--resources={json.dumps(resources or {})}", f"--object-store-memory={200 * 2**20}"]
-        command += ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0", *arguments]
+        command += [
+            "--min-worker-port=0",
+            "--max-worker-port=0",
+            *(f"--{agent}-port={free_port()}" for agent in AGENTS),
+            *arguments,
+        ]
         log = self.folder / f"{name}.log"
-        # On a loaded machine a raylet gives up on its own agent after 15 s, and no setting changes that.
-        for _ in range(3):
+        for _ in range(3):  # a port that was free may have been taken
             with log.open("w") as output:
                 process = subprocess.Popen(
                     command,

@@ -37,5 +37,7 @@ def test_a_notebook_on_a_ray_kernel(cluster, tmp_path):
         expect(lab.run("pd")).to_contain_text("NameError")
 
         expect(lab.run("import os; os._exit(7)")).to_contain_text("exited with code 7")
+        lab.page.locator(".jp-Dialog .jp-mod-accept").click()  # "It will restart automatically"
+        expect(lab.run("6 * 7")).to_contain_text("42")
         lab.screenshot("death")
     until(lambda: not raykernels.list_kernels("lab"))
