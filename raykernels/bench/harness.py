@@ -142,7 +142,7 @@ def client_of(connection: Mapping[str, Any] | str) -> Iterator[BlockingKernelCli
     if isinstance(connection, str):
         client.load_connection_file(connection)
     else:
-        client.load_connection_info(dict(connection))
+        client.load_connection_info(connection)  # type: ignore[arg-type]
     # With ZMQ's default of 100 ms, a client that dials before the kernel listens would flatter us.
     client.context.setsockopt(zmq.RECONNECT_IVL, 5)
     try:

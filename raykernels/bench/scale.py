@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 
 from ..client import clusters
+from ..client.kernel import Kernel
 from ..cluster.orders import QUIET
 from ..config import Config, Pool
 from ..errors import RayKernelsError
@@ -69,7 +70,8 @@ def _at_once(bench: Bench) -> Row:
 
 
 def _growing(bench: Bench) -> list[Row]:
-    begin, alive = start.ours(bench, num_cpus=SLIVER), []
+    begin = start.ours(bench, num_cpus=SLIVER)
+    alive: list[Kernel] = []
 
     def grow(count: int) -> None:
         while len(alive) < count:
