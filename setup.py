@@ -25,6 +25,7 @@ extras["test"] = [
     "pyarrow",
     "pytest",
     "pytest-timeout",
+    "pytest-xdist",
     "tqdm",
 ]
 extras["lint"] = ["import-linter", "mypy", "ruff", "types-psutil", "types-PyYAML"]

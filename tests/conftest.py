@@ -65,3 +65,10 @@ def starter():
 def start(cluster, starter):
     """The same, on the shared cluster."""
     return starter
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under xdist, one worker has the shared cluster, and each other file stays together with its own."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("shared" if "cluster" in item.fixturenames else item.path.stem))
