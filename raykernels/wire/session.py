@@ -20,7 +20,8 @@ from .codec import MAX_PIECE, Reader, Writer
 from .journal import Entry, Journal, Part, size_of
 from .window import MAX_PIECES, MIN_WINDOW, Window, cost_of
 
-BATCH_TIME = 0.05
+BATCH_TIME = 0.1
+"""As often as tqdm redraws. At half of this, the headers of packets cost as much as a quick log itself."""
 BATCH_SIZE = 128 * 1024
 ACK_TIME = 0.25
 
