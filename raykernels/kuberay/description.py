@@ -130,6 +130,15 @@ class File:
     reader: Reader
 
 
+def _type_maps(kind: Any) -> None:
+    """lightkube leaves the values of maps untyped. In a pod they are all text: labels, selectors, quantities."""
+    if isinstance(kind, inspect.DictType):
+        kind.value_type = inspect.StrType()
+    within = [field.type for field in getattr(kind, "fields", ())] + list(getattr(kind, "types", ()))
+    for inner in [kind.item_type] if isinstance(kind, inspect.ListType) else within:
+        _type_maps(inner)
+
+
 @functools.cache
 def _schema() -> inspect.Type:
     """Ours, with Kubernetes' own for each `pod`: the API server would drop an unknown key there without a word."""
@@ -139,6 +148,7 @@ def _schema() -> inspect.Type:
 
     schema, pod = inspect.type_info(Description), inspect.type_info(PodTemplateSpec)
     field(field(pod, "spec").type.types[0], "containers").required = False  # ours is there already
+    _type_maps(pod)
     for struct in (schema, field(schema, "head").type, field(schema, "groups").type.value_type):
         field(struct, "pod").type = pod
     return schema
@@ -267,6 +277,8 @@ def _profile(cluster: Description, name: str, given: dict[str, Any], reader: Rea
         if cluster.groups[group].isolated:
             given.setdefault("isolation", "node")
     alone = given.get("isolation", cluster.service.isolation) == "node"
+    if alone and profile.resources:
+        raise reader.error(f"{place}.resources", "such a kernel gets all of its pod. Choose the size with `group`.")
     kind = {name: each for name, each in cluster.groups.items() if each.isolated == alone}
     want = {} if alone else {"CPU": 1, **profile.resources}
     able = [

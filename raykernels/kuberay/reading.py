@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 from msgspec import inspect
 
-from ..config import decode_value
+from ..config import decode_value, encode_value
 from ..errors import InvalidRequest
 
 MAX_BYTES = 2**20
@@ -92,10 +92,9 @@ class Reader:
         if isinstance(kind, inspect.CustomType):
             value = self.read(node, inspect.AnyType(), place, depth)
             try:
-                decode_value(kind.cls, value)
+                return encode_value(decode_value(kind.cls, value))
             except InvalidRequest as error:
                 raise self.error(place, str(error)) from None
-            return value
         if isinstance(kind, inspect.StructType | inspect.DictType) or (anything and node.id == "mapping"):  # type: ignore[attr-defined]
             return self._map(node, kind, place, depth)
         if isinstance(kind, inspect.CollectionType) or (anything and isinstance(node, yaml.SequenceNode)):

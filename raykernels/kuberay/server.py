@@ -83,6 +83,8 @@ class Server:
                     raise self._explained(error, kind, arguments[0] if arguments else "") from None
                 named = error.response.headers.get("Retry-After", "")
                 time.sleep(min(int(named), 30) if named.isdigit() else wait)
+            except httpx2.LocalProtocolError:  # its text would quote the token
+                raise AccessDenied("The kubeconfig's token is empty or has a line break in it. Mend it.") from None
             except httpx2.TransportError as error:
                 if wait is None:
                     cause = str(error).rstrip(".") or type(error).__name__

@@ -171,6 +171,6 @@ def until_ready(see: Callable[[], Sight], timeout: float, progress: Callable[[st
             cause = f"Kubernetes says {'; '.join(status.warnings)}." if status.warnings else guess
             raise StartTimeout(
                 f"{status.name} still waits for {status.waiting_for} after {format_duration(timeout)}. "
-                f"{cause} It is left as it is: run this again to wait longer.".lstrip()
+                + f"{cause} It is left as it is: run this again to wait longer.".lstrip()
             )
         time.sleep(POLL)
