@@ -233,7 +233,9 @@ def test_metrics(start):
     state_of(kernel, "parked")
 
     def published():
-        text = urllib.request.urlopen(f"http://127.0.0.1:{METRICS_PORT}").read().decode()
+        token = {"Authorization": f"Bearer {os.environ['RAY_AUTH_TOKEN']}"}
+        request = urllib.request.Request(f"http://127.0.0.1:{METRICS_PORT}", headers=token)
+        text = urllib.request.urlopen(request).read().decode()
         names = ("starts_total", "deaths_total", "wait_seconds", "link_bytes_total", "parked_resources")
         return all(f"ray_raykernels_{name}" in text for name in names)
 

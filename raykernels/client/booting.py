@@ -59,7 +59,7 @@ def boot(order: Order, *, embedded: bool = False) -> Outcome:
         )
     if not done.stdout:
         last = done.stderr.decode(errors="replace").strip().splitlines()[-1:]
-        raise ClusterUnreachable(f"Putting the service on {order.address} failed: {''.join(last)}")
+        raise ClusterUnreachable(f"Talking to Ray at {order.address} failed: {''.join(last)}")
     return _checked(decode(done.stdout, Outcome))
 
 

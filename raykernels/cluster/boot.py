@@ -164,10 +164,11 @@ async def _create(build: str) -> None:
 
 
 async def _kill(names: list[str]) -> None:
-    handles = [actors.Handle(name, actor) for name in names if (actor := actors.find(name))]
-    for handle in handles:
-        handle.kill()
-    await asyncio.gather(*(handle.death() for handle in handles))
+    doomed = {name: actor for name in names if (actor := actors.find(name))}
+    for actor in doomed.values():
+        ray.kill(actor)
+    while any(actors.find(name) == actor for name, actor in doomed.items()):
+        await asyncio.sleep(0.05)
 
 
 async def _clear() -> None:

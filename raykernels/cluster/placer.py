@@ -38,6 +38,8 @@ MAX_GROUPS = 64
 ASK_AT_MOST = 8
 """Nodes that are asked at once to make room."""
 RETRY_EVERY = 0.25
+SLOW = 10
+"""A start that has its node and takes longer than this says so."""
 
 
 class Spot(NamedTuple):
@@ -144,16 +146,12 @@ class Placer:
         while True:
             spot = await self._wait(waiter, request, began + request.timeout)
             waited, spare, status = time.time() - began, None, None
+            slow = asyncio.get_running_loop().call_later(SLOW, say, f"Preparing its environment on {spot.node.host}.")
             try:
-                environment = environment_of(request)
-                slow = asyncio.get_running_loop().call_later(3, say, f"Preparing its environment on {spot.node.host}.")
-                try:
-                    preparing = asyncio.ensure_future(self._pool.template(spot.node.id, environment))
-                    preparing.add_done_callback(lambda task: task.cancelled() or task.exception())
-                    spare = await self._pool.spare(spot.node.id)
-                    template = await asyncio.shield(preparing)
-                finally:
-                    slow.cancel()
+                preparing = asyncio.ensure_future(self._pool.template(spot.node.id, environment_of(request)))
+                preparing.add_done_callback(lambda task: task.cancelled() or task.exception())
+                spare = await self._pool.spare(spot.node.id)
+                template = await asyncio.shield(preparing)
                 claimed, spare = spare, None
                 try:
                     status = await claimed.call(
@@ -171,6 +169,7 @@ class Placer:
                     raise KernelDied(f"No kernel actor could start on {spot.node.host}: {error}") from None
                 await self.survey()
             finally:
+                slow.cancel()
                 if spare:
                     self._pool.give_back(spot.node.id, spare)
                 if not status:
