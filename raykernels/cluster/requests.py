@@ -15,6 +15,7 @@ from ..model import Grant, KernelInfo, Report, Request, State
 from ..net.rpc import handler
 from ..policy import admission, credentials
 from ..policy.registry import Record
+from ..units import parse_duration
 from ..wire import ops as public
 from ..wire.calls import decode
 from ..wire.ops import Cell, Connect, Connected
@@ -26,6 +27,12 @@ from .ops import Asker, End, HolderExited
 
 POLL = 3
 """How long `Connect` waits for news."""
+
+
+def _check_durations(**given: float) -> None:
+    """Our own clients have checked. One NaN from another would upset the timers of everybody's kernels."""
+    for name, seconds in given.items():
+        parse_duration(seconds, name)
 
 
 class Requests:
@@ -98,6 +105,9 @@ class Requests:
         self._check_namespace(asked.namespace, asker)
         if not re.fullmatch(r"[0-9a-f]{12,32}", op.id):
             raise InvalidRequest("A kernel's id must be 12 to 32 hexadecimal digits.")
+        if op.owner and len(op.owner.client) > 64:
+            raise InvalidRequest("A client's name may hold 64 characters.")
+        _check_durations(grace=asked.grace, timeout=asked.timeout, idle_timeout=asked.idle_timeout or 0)
         request = self._resolve(asked, previous and previous.request, asker.grant)
         assert request.isolation
         if request.runtime_env:
@@ -184,6 +194,7 @@ class Requests:
     @handler
     async def resize(self, op: public.ResizeKernel, asker: Asker) -> Report:
         record = self._record(op.id, asker)
+        _check_durations(timeout=op.timeout)
         old, config = record.request, self._kernels.config
         # Code in a holder's kernel asks through the kernel's actor, and gets no more than the holder would.
         if grant := asker.grant or (old.grant if asker.service else None):

@@ -59,7 +59,7 @@ class Served(Bridge):
         # The gateway's own exit is not the owner's, and its successor must be taken for the same client.
         self.owned = False
         self.link.client = hashlib.sha256(f"{credential}/{plan.info.id}".encode()).hexdigest()[:16]
-        self.link.life = time.time_ns() // 10**6
+        self.link.life = time.time_ns() // 10**6  # above any count of revivals that an earlier gateway reached
         self.sockets: list[Socket] = []
         self.traffic.sockets = _Outlet(self)  # type: ignore[assignment]
         self.on_shutdown = lambda restart: spawn(self.restart() if restart else self.shut_down())
@@ -124,7 +124,7 @@ class Served(Bridge):
         if isinstance(error, AccessDenied):
             self.on_death = lambda: None
         super().on_gone(error, info)
-        self._busy = False
+        self._busy, self.start_on_demand = False, True
         if isinstance(error, AccessDenied):
             self.let_go()
 
@@ -177,12 +177,7 @@ class Served(Bridge):
 
     def receive(self, socket: Socket, channel: Channel, parts: Message) -> None:
         # The session, not the socket, is the identity: a reply then finds a client that has connected again.
-        message = [encode([socket.session.encode()]), *parts]
-        if self.error and not self.closed and jupyter.header_of(message[HEADER]).msg_type == "execute_request":
-            self._once("revive", self.start)
-            self._queue.append((channel, message, jupyter.header_of(message[HEADER])))
-        else:
-            self._from_client(channel, message)
+        self._from_client(channel, [encode([socket.session.encode()]), *parts])
 
     def _say(self, state: str) -> None:
         self.publish(Channel.IOPUB, self.traffic.author.status(state, b"{}"))

@@ -31,6 +31,8 @@ def _weaker(one: Isolation | None, other: Isolation) -> bool:
 
 
 def _floor(config: Config, profile: Profile | None = None) -> Isolation:
+    if profile and not profile.isolation and profile.resources.get(admission.ISOLATED):
+        return "node"
     return (profile and profile.isolation) or max(config.users.isolation, config.isolation, key=ISOLATIONS.index)
 
 
@@ -98,6 +100,8 @@ def resized(old: Request, changes: Resources, selector: dict[str, str] | None, g
 
 def _check_resources(request: Request, had: Resources, config: Config) -> None:
     """Beyond a profile's `max`: what it states no maximum for does not grow, or every profile would offer GPUs."""
+    if request.isolation == "node":  # it has all of its node, and can ask for nothing else
+        return
     profile, quota = admission.profile_of(request, config), config.quota(request).resources
     given = {"CPU": 1.0, **profile.resources}
     for name, amount in request.resources.items():
