@@ -99,6 +99,7 @@ class Keeper:
         fork = self._box.fork if self._box else children.fork
         self._pid = fork(child, [*self._sockets, self._signals, self._pipe])
         theirs.close()
+        self.backstop.set(self.backstop.ceiling)
 
     def _claim(self, claim: Claim) -> Line | None:
         if not self._pid:
@@ -126,6 +127,7 @@ class Keeper:
     def _discard(self) -> None:
         self._pipe.close()
         children.kill_children()
+        self.backstop.close()
 
     def _exec(self, claim: Claim, argv: list[str], extra: dict[str, str]) -> None:
         variables = environment.for_kernel(claim, self._folder, extra)

@@ -80,7 +80,13 @@ class Process:
         try:
             reader, self._writer = await asyncio.open_unix_connection(template + protocol.SANDBOXED * bool(walls))
             self._writer.write((protocol.line(walls) if walls else b"") + protocol.line(claim))
-            answer = protocol.parse(line) if (line := await reader.readline()) else None
+            if walls:  # its start already runs its user's code, from .pth files
+                self.follow_limits()
+            line = await (asyncio.wait_for(reader.readline(), ANSWER_WITHIN) if walls else reader.readline())
+            answer = protocol.parse(line) if line else None
+        except asyncio.TimeoutError:
+            self.kill()
+            raise KernelDied(f"The kernel did not start within {ANSWER_WITHIN}s.") from None
         except OSError:
             answer = None
         if not isinstance(answer, Ready):
