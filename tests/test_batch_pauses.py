@@ -9,18 +9,11 @@ import time
 
 import psutil
 import pytest
+from support import until
 
 from raykernels.node import pauses
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="pausing needs Linux")
-
-
-def until(condition):
-    deadline = time.monotonic() + 30
-    while not (value := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-    return value
 
 
 def stopped(process: psutil.Process) -> bool:
