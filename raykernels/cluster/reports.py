@@ -6,7 +6,7 @@ import time
 
 from ..model import Report, State
 from ..net.rpc import handler
-from ..policy import admission, capacity
+from ..policy import admission, capacity, credentials
 from ..policy.capacity import shortfall
 from ..policy.queue import Ticket
 from ..units import format_size
@@ -41,7 +41,11 @@ class Reports:
 
     @handler
     async def check_resize(self, op: ops.CheckResize) -> None:
-        request = admission.resized(self._records[op.id].request, op.resources, op.label_selector, self._kernels.config)
+        old, config = self._records[op.id].request, self._kernels.config
+        if old.grant:
+            request = credentials.resized(old, op.resources, op.label_selector, old.grant, config)
+        else:
+            request = admission.resized(old, op.resources, op.label_selector, config)
         await self._kernels.placer.check_feasible(request)
 
     @handler
@@ -70,5 +74,3 @@ class Reports:
                 await self._kernels.end(self._records[victim.id], End(reason, expected=False))
         finally:
             self._relieved[op.node_id] = time.monotonic() + 0.2
-
-
