@@ -42,7 +42,7 @@ class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     pass
 
 
-class Relay(Section):
+class Relay(Section, frozen=True):
     port: Annotated[int, Meta(ge=1, le=65535)] | None = None
     """By default 10070 if it is free, else any."""
     host: str | None = None
@@ -51,7 +51,7 @@ class Relay(Section):
     """The `host:port` that clients dial, if that is not the head's own address."""
 
 
-class Pool(Section):
+class Pool(Section, frozen=True):
     spares: Annotated[int, Meta(ge=0, le=200)] = 2
     """Actors and kernels started ahead, on each warm node."""
     nodes: Count = 4
@@ -60,26 +60,26 @@ class Pool(Section):
     """How long an environment that no kernel uses is kept ready."""
 
 
-class Journal(Section):
+class Journal(Section, frozen=True):
     memory: Bytes = Bytes(16 * 2**20)
     disk: Bytes = Bytes(2**30)
 
 
-class Hibernation(Section):
+class Hibernation(Section, frozen=True):
     max_size: Bytes = Bytes(4 * 2**30)
     keep: Seconds = Seconds(30 * 86400)
     force: bool = False
     """Hibernate idle kernels even if that loses variables."""
 
 
-class Preemption(Section):
+class Preemption(Section, frozen=True):
     enabled: bool = True
     default: Literal["never", "pause", "evict"] | None = None
     """For jobs that do not set RAYKERNELS_PREEMPT. Unset, plain CPU tasks may be paused, and nothing else."""
     max_pause: Seconds = Seconds(2)
 
 
-class Sandbox(Section):
+class Sandbox(Section, frozen=True):
     method: Literal["auto", "bubblewrap", "landlock"] = "auto"
     network: Network = "outbound"
     block: tuple[str, ...] = ("169.254.0.0/16", "100.100.100.200/32", "168.63.129.16/32", "fd00:ec2::/64")
@@ -96,12 +96,12 @@ class Sandbox(Section):
             ipaddress.ip_network(network)
 
 
-class Quota(Section):
+class Quota(Section, frozen=True):
     kernels: Count | None = None
     resources: Amounts = msgspec.field(default_factory=Amounts)
 
 
-class Profile(Section):
+class Profile(Section, frozen=True):
     description: str = ""
     resources: Amounts = msgspec.field(default_factory=Amounts)
     max: Amounts = msgspec.field(default_factory=Amounts)
@@ -117,7 +117,7 @@ class Profile(Section):
     """Its sandboxed kernels get Ray's token, and so the whole cluster."""
 
 
-class Users(Section):
+class Users(Section, frozen=True):
     """For those who hold only a credential."""
 
     isolation: Isolation = "sandbox"
@@ -127,13 +127,13 @@ class Users(Section):
     """In one namespace. Unlike a quota it counts hibernated ones, which take up the head's disk."""
 
 
-class Group(Section):
+class Group(Section, frozen=True):
     profiles: tuple[str, ...] = ()
     quota: Quota | None = None
     """For each member."""
 
 
-class Config(Section):
+class Config(Section, frozen=True):
     version: Literal[1] = 1
     state_dir: str | None = None
     scratch_dir: str | None = None
@@ -177,6 +177,7 @@ def decode_value(kind: type, value: object) -> object:
 
 
 def encode_value(value: object) -> object:
+    plain: Any
     for plain in (float, int, dict):
         if isinstance(value, plain):
             return plain(value)

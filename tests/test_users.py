@@ -10,7 +10,7 @@ import zmq
 from jupyter_client.manager import start_new_kernel
 from msgspec.structs import replace
 from support import cli, cli_json, until, value
-from users_support import CONFIG, shared_site, site  # noqa: F401
+from users_support import shared_site, site  # noqa: F401
 
 import raykernels
 from raykernels import AccessDenied, InvalidRequest, KernelNotFound, QuotaExceeded, RayKernelsError
@@ -145,7 +145,7 @@ def test_the_commands_from_a_token_to_its_revocation(site, tmp_path):
     assert refused.returncode == 1 and refused.stderr.startswith("AccessDenied")
 
 
-def test_a_holder_stays_within_profiles_and_quota(site, starter, tmp_path):
+def test_a_holder_stays_within_profiles_and_quota(site, starter, tmp_path, capsys):
     dave, member = site.issue("dave"), site.issue("erin", groups=("vision",))
     for error, arguments in [
         (AccessDenied, {"profile": "special"}),
@@ -177,8 +177,8 @@ def test_a_holder_stays_within_profiles_and_quota(site, starter, tmp_path):
             kernel.resize(**arguments)
     kernel.resize(num_cpus=0.5)
     assert "does not allow examining" in str(kernel.execute("%raykernel doctor").outputs)
-    outputs = kernel.execute("%raykernel resize --resource widget=1").outputs
-    assert "allows widget=0 at most" in str(outputs)
+    said = [str(kernel.execute("%raykernel resize --resource widget=1").outputs)]
+    until(lambda: said.append(capsys.readouterr().err) or "allows widget=0 at most" in "".join(said))
     assert kernel.info().resources == {"CPU": 0.5, "memory": 2**29}
 
 
@@ -196,23 +196,20 @@ def test_a_revival_is_judged_by_the_credential_that_asks(site, starter):
 def test_a_holder_gets_a_sandbox_by_default_and_cannot_enter_less(site, starter, tmp_path):
     holder = site.issue("gus")
     starter({"CPU": 0.25}, cluster=site.address, namespace="gus", name="trusted")
-    assert value(raykernels.get("trusted", cluster=holder.name), "1") == 1
-    site.ray.up(CONFIG.replace('isolation = "process"', "max_kernels = 2"))
+    with pytest.raises(RayKernelsError, match="needs 'sandbox'"):
+        raykernels.get("trusted", cluster=holder.name).execute("1", timeout=20)
     try:
-        with pytest.raises(RayKernelsError, match="needs 'sandbox'"):
-            raykernels.get("trusted", cluster=holder.name).execute("1", timeout=20)
-        try:
-            kernel = starter(cluster=holder.name, workdir=tmp_path)
-        except raykernels.IsolationUnavailable as error:
-            pytest.skip(str(error))
-        assert kernel.info().isolation == "sandbox"
-        assert value(kernel, "import os\n[name for name in os.environ if name.startswith('RAY_AUTH')]") == []
-        assert value(kernel, "os.getcwd()").startswith(kernel.info().scratch), "the node opened the holder's path"
-        kernel.hibernate()
-        with pytest.raises(QuotaExceeded, match="hibernated ones included"):
-            starter(cluster=holder.name)
-    finally:
-        site.ray.up(CONFIG)
+        kernel = starter(cluster=holder.name, profile="locked", workdir=tmp_path)
+    except raykernels.IsolationUnavailable as error:
+        pytest.skip(str(error))
+    assert kernel.info().isolation == "sandbox"
+    assert value(kernel, "import os\n[name for name in os.environ if name.startswith('RAY_AUTH')]") == []
+    assert value(kernel, "os.getcwd()").startswith(kernel.info().scratch), "the node opened the holder's path"
+
+    kernel.hibernate()
+    starter(cluster=holder.name)
+    with pytest.raises(QuotaExceeded, match="hibernated ones included"):
+        starter(cluster=holder.name)
 
 
 def test_kernelspecs_and_a_synced_folder_work_with_a_credential(site, tmp_path, monkeypatch):

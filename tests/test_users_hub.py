@@ -32,7 +32,7 @@ c.JupyterHub.services = [
     {{
         "name": "raykernels",
         "url": "{gateway}",
-        "command": [sys.executable, "-m", "raykernels", "gateway", "--token-file=gateway.token", "--hub-poll=0.5"],
+        "command": [sys.executable, "-m", "raykernels", "gateway", "--token-file=gateway.token", "--hub-poll=1"],
     }},
     {{"name": "tests", "api_token": "{admin}"}},
 ]

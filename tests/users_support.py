@@ -25,7 +25,8 @@ CONFIG = """
 park_after = 0
 
 [users]
-isolation = "process"
+profiles = ["small", "locked"]
+max_kernels = 3
 
 [quotas.default]
 kernels = 2
@@ -38,13 +39,14 @@ quota = { kernels = 3 }
 description = "Small"
 resources = { CPU = 0.25, memory = "512Mi" }
 max = { CPU = 0.5 }
+isolation = "process"
 
 [profiles.special]
 resources = { CPU = 0.25, widget = 1 }
+isolation = "process"
 
 [profiles.locked]
 resources = { CPU = 0.25 }
-isolation = "sandbox"
 """
 
 

@@ -209,6 +209,6 @@ def gateway(token_file: Path | None, cluster: str | None, max_message: str, hub_
         raise InvalidRequest("--token-file names a cluster already. Leave out --cluster.")
     from ..gateway import app, settings
 
-    limits = {"max_message": parse_size(max_message, "--max-message"), "poll": parse_duration(hub_poll, "--hub-poll")}
-    chosen = settings.choose(os.environ, **given, **limits)
+    given.update(max_message=parse_size(max_message, "--max-message"), poll=parse_duration(hub_poll, "--hub-poll"))
+    chosen = settings.choose(os.environ, **given)
     app.run(Endpoint("the token's cluster", _read_token(token_file)) if token_file else clusters.find(cluster), chosen)

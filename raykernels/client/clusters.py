@@ -119,8 +119,8 @@ def _at(address: str) -> Endpoint:
 def _embedded() -> Endpoint:
     known = _access(outcome) if (outcome := Embedded().running()) else None
     return Endpoint(
-        "the embedded cluster", known, lambda: _access(Embedded().start()), known and known.ray, embedded=True
-    )  # type: ignore[arg-type]
+        "the embedded cluster", known, lambda: _access(Embedded().start()), known.ray if known else None, embedded=True
+    )
 
 
 def _in_process() -> Endpoint:

@@ -65,7 +65,7 @@ class Credentials:
 
     def asker(self, name: str) -> Asker | None:
         found = self._valid(name)
-        return found and Asker(namespace=found.namespace, grant=found.grant)
+        return Asker(namespace=found.namespace, grant=found.grant) if found else None
 
     def expire(self) -> None:
         for credential in list(self._known.values()):

@@ -131,7 +131,7 @@ class Relay(actors.Served):
         self._zap.send([*envelope, version, number, *verdict, b""])
 
     def _on_frames(self, message: list[zmq.Frame]) -> None:
-        identity, role = message[0].bytes, str(message[1].get("User-Id"))  # type: ignore[arg-type]
+        identity, role = message[0].bytes, str(message[1].get("User-Id"))
         key = (identity, role)  # a peer chooses its identity, but not its role
         if (peer := self._switch.peers.get(key)) is None:
             # A connection outlives its credential, since a ROUTER cannot hang up.

@@ -108,7 +108,7 @@ class Requests:
         if op.owner and len(op.owner.client) > 64:
             raise InvalidRequest("A client's name may hold 64 characters.")
         _check_durations(grace=asked.grace, timeout=asked.timeout, idle_timeout=asked.idle_timeout or 0)
-        request = self._resolve(asked, previous and previous.request, asker.grant)
+        request = self._resolve(asked, previous.request if previous else None, asker.grant)
         assert request.isolation
         if request.runtime_env:
             environments.compose(request.runtime_env)

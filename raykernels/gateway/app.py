@@ -28,7 +28,7 @@ MAX_BODY = 2**20
 def application(settings: Settings, accounts: Accounts) -> web.Application:
     identities = handlers.Identities(token="")
     return web.Application(
-        handlers.routes(settings.base_url),  # type: ignore[arg-type]
+        handlers.routes(settings.base_url),
         default_handler_class=handlers.Missing,
         log_function=handlers.log_request,
         identity_provider=identities,
@@ -47,7 +47,7 @@ async def serve(endpoint: Endpoint, settings: Settings, stop: asyncio.Event) -> 
     if settings.hub:
         if credential and credential.namespace:
             raise AccessDenied("For JupyterHub the gateway needs a token from `raykernels token create --gateway`.")
-        hub = Hub(settings.hub, own, credential and credential.id)
+        hub = Hub(settings.hub, own, credential.id if credential else None)
     accounts = Accounts(settings, own, hub)
     server = HTTPServer(
         application(settings, accounts),

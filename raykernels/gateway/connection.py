@@ -36,7 +36,8 @@ class WebsocketConnection(BaseKernelWebsocketConnection):
         url = url_path_join(client.ws_url or "", client.kernels_endpoint, url_escape(self.kernel_id), "channels")
         options = client.load_connection_args(user_agent="raykernels")
         request = HTTPRequest(f"{url}?session_id={url_escape(self.session_id)}", **options)
-        return await websocket_connect(request, max_message_size=MAX_MESSAGE, subprotocols=protocol and [protocol])
+        protocols = [protocol] if protocol else None
+        return await websocket_connect(request, max_message_size=MAX_MESSAGE, subprotocols=protocols)
 
     async def _run(self) -> None:
         loop, browser = asyncio.get_running_loop(), self.websocket_handler

@@ -60,7 +60,7 @@ def write(channel: Channel, message: Message, *, v1: bool) -> str | bytes:
         return bytes(serialize_msg_to_ws_v1(message[HEADER:], name))
     header, buffers = jupyter.header_of(message[HEADER]), message[BUFFERS:]
     short = {"msg_id": header.msg_id, "msg_type": header.msg_type, "channel": name}
-    fields = b"".join(b'"%b":%b,' % pair for pair in zip(map(str.encode, _FIELDS), message[HEADER:], strict=False))
+    fields = b"".join(b'"%b":%b,' % (key.encode(), bytes(message[at])) for at, key in enumerate(_FIELDS, HEADER))
     text = b"{" + fields + jupyter.dumps(short if buffers else {**short, "buffers": []})[1:]
     if not buffers:
         return text.decode(errors="replace")

@@ -61,7 +61,7 @@ class Holder(User):
 class Identities(IdentityProvider):
     """Tokens only. With no cookie, another site's page has nothing to ride on."""
 
-    async def get_user(self, handler: web.RequestHandler) -> Holder:  # type: ignore[override]
+    async def get_user(self, handler: web.RequestHandler) -> Holder:
         token = self.get_token(handler) or ""
         account = await handler.settings["accounts"].identify(token, handler.request.remote_ip)
         return Holder(account.namespace, account=account)
@@ -132,7 +132,7 @@ class Missing(Base):
 
 
 class Health(web.RequestHandler):
-    """The one route without a token, for probes."""
+    """Needs no token. It is for probes, and JupyterHub probes a service's root."""
 
     def _request_summary(self) -> str:
         return f"{self.request.method} {self.request.path!r}"
@@ -281,7 +281,7 @@ class Session(_SessionBase):
         self.answer(None, 204)
 
 
-class Channels(WebSocketMixin, WebSocketHandler, Base):  # type: ignore[misc]
+class Channels(WebSocketMixin, WebSocketHandler, Base):
     _served: Served | None = None
     _unsent = 0
     _stuck: asyncio.TimerHandle | None = None
@@ -293,7 +293,7 @@ class Channels(WebSocketMixin, WebSocketHandler, Base):  # type: ignore[misc]
     def log_exception(self, typ: Any, value: Any, tb: Any) -> None:
         Base.log_exception(self, typ, value, tb)
 
-    async def get(self, kernel: str) -> None:  # type: ignore[override]
+    async def get(self, kernel: str) -> None:
         self._served = await self.account.find(kernel)
         if len(self._served.sockets) >= MAX_SOCKETS:
             raise TooFast(f"A kernel may have {MAX_SOCKETS} websockets. Close some.")
@@ -336,7 +336,8 @@ class Channels(WebSocketMixin, WebSocketHandler, Base):  # type: ignore[misc]
         except WebSocketClosedError:
             return
         self._count(size := len(data))
-        written.add_done_callback(lambda done: (done.cancelled() or done.exception(), self._count(-size)))
+        written.add_done_callback(lambda done: done.cancelled() or done.exception())  # `on_close` tells of that
+        written.add_done_callback(lambda done: self._count(-size))
 
     def _count(self, change: int) -> None:
         assert self._served
@@ -360,7 +361,7 @@ class Channels(WebSocketMixin, WebSocketHandler, Base):  # type: ignore[misc]
 
 def routes(base_url: str) -> list[tuple[str, type[web.RequestHandler]]]:
     table: list[tuple[str, type[web.RequestHandler]]] = [
-        ("health", Health),
+        ("(?:health)?", Health),
         ("api", Version),
         (hub.ROUTE, Exchange),
         ("api/kernelspecs", Kernelspecs),
