@@ -37,7 +37,7 @@ c.JupyterHub.services = [
     {{"name": "tests", "api_token": "{admin}"}},
 ]
 c.JupyterHub.load_roles = [
-    {{"name": "raykernels", "services": ["raykernels"], "scopes": ["read:tokens", "read:users:groups"]}},
+    {{"name": "kernels", "services": ["raykernels"], "scopes": ["read:servers", "read:tokens", "read:users:groups"]}},
     {{"name": "admin", "services": ["tests"]}},
 ]
 c.SimpleLocalProcessSpawner.home_dir_template = "{folder}/{{username}}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import hmac
 import json
 import logging
@@ -21,7 +22,8 @@ from .line import Line
 from .settings import HubSettings
 
 log = logging.getLogger(__name__)
-SCOPES = ("read:tokens", "read:users:groups")
+SCOPES = ("read:servers", "read:tokens", "read:users:groups")
+_OF_A_SERVER = "Server at "
 
 
 class Hub:
@@ -39,7 +41,7 @@ class Hub:
             by_hub = error.response is not None and "X-JupyterHub-Version" in error.response.headers
             if by_hub and error.code in ((401, 403) if token else (404,)):
                 return None
-            advice = f" Give the service the scopes {' and '.join(SCOPES)}." if error.code == 403 else ""
+            advice = f" Give the service the scopes {', '.join(SCOPES)}." if error.code == 403 else ""
             raise ClusterUnreachable(f"JupyterHub at {api} answered {error}.{advice}") from None
         except (OSError, ValueError) as error:
             raise ClusterUnreachable(f"JupyterHub does not answer at {api}: {error}.") from None
@@ -57,9 +59,19 @@ class Hub:
         enough.add(f"access:services!service={service}")
         return any(scope in enough or scope.startswith(f"access:servers!server={name}/") for scope in user["scopes"])
 
-    async def _token(self, user: str, token_id: str) -> HubToken | None:
-        found = await self._get(f"/users/{quote(user, safe='')}/tokens/{token_id}")
-        return found and HubToken(user, token_id, found["created"])
+    async def _look_up(self, name: str, token_id: str) -> tuple[HubToken | None, tuple[str, ...]]:
+        """The token, if it is still in use, and its user's groups."""
+        path = f"/users/{quote(name, safe='')}"
+        if not (token := await self._get(f"{path}/tokens/{token_id}")) or not (user := await self._get(path)):
+            return None, ()
+        server, note = None, token.get("note") or ""
+        # The Hub deletes the token of a server that it stops, but may keep that of one that it finds dead.
+        if note.startswith(_OF_A_SERVER):
+            url, running = note.removeprefix(_OF_A_SERVER), user.get("servers", {}).items()
+            server = next(((key, each["started"] or "") for key, each in running if each["url"].endswith(url)), None)
+            if server is None:
+                return None, ()
+        return HubToken(name, token_id, token["created"], server), tuple(sorted(user["groups"]))
 
     async def exchange(self, token: str) -> str:
         """The secret key of this token's credential. It is derived, so neither it nor the token is ever stored."""
@@ -69,13 +81,14 @@ class Hub:
         if not self._may_use(user):
             raise AccessDenied("This Hub token may reach neither its user's server nor this service. Use another.")
         await self._check_scopes()
-        if (named := await self._token(user["name"], user["token_id"])) is None:
-            raise AccessDenied("This Hub token has just been deleted.")
+        named, groups = await self._look_up(user["name"], user["token_id"])
+        if named is None:
+            raise AccessDenied("This Hub token is that of a server that has stopped. Start another.")
         secret = z85.encode(hmac.digest(self._line.access.keys.secret.encode(), token.encode(), "sha256"))
         wanted = Credential(
             key=zmq.curve_public(secret).decode(),
             namespace=namespace_for(named.user),
-            groups=tuple(sorted(user.get("groups", ()))),
+            groups=groups,
             label=f"JupyterHub: {named.user}",
             hub_token=named,
         )
@@ -93,19 +106,15 @@ class Hub:
                 log.exception("Checking credentials with the Hub failed, and will be tried again")
 
     async def _reconcile(self) -> None:
-        """The Hub deletes a server's token when the server stops, or is found dead."""
         await self._check_scopes()
         for credential in await self._line.ask(ListCredentials()):
             if (named := credential.hub_token) is None or credential.issuer != self._issuer:
                 continue
-            if await self._token(named.user, named.id) != named:
+            current, groups = await self._look_up(named.user, named.id)
+            if current != named:
                 await self._line.ask(Revoke(credential.id, holder_exited=True))
                 log.info("user=%s credential=%s ended with its Hub token", credential.namespace, credential.id)
-            elif not credential.revoked:
-                await self._follow_groups(credential, named.user)
-
-    async def _follow_groups(self, credential: Credential, name: str) -> None:
-        user = await self._get(f"/users/{quote(name, safe='')}")
-        if user and (groups := tuple(sorted(user["groups"]))) != credential.groups:
-            await self._line.ask(Issue(replace(credential, groups=groups)))
-            log.info("user=%s credential=%s now has the groups %r", credential.namespace, credential.id, groups)
+            elif groups != credential.groups and not credential.revoked:
+                with contextlib.suppress(AccessDenied):  # it was revoked meanwhile
+                    await self._line.ask(Issue(replace(credential, groups=groups)))
+                    log.info("user=%s credential=%s has the groups %r", credential.namespace, credential.id, groups)

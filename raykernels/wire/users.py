@@ -14,6 +14,8 @@ class HubToken(Struct, frozen=True):
     user: str
     id: str
     created: str
+    server: tuple[str, str] | None = None
+    """For a server's own token: that server's name, and when it started."""
 
 
 class Credential(Struct, frozen=True, kw_only=True):
