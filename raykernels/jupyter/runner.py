@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import queue
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import nbformat
+from jupyter_client.channels import AsyncZMQSocketChannel
 from jupyter_client.manager import AsyncKernelManager
 from msgspec import Struct
 from nbclient import NotebookClient
@@ -27,10 +30,24 @@ class Ran(Struct):
     error: str | None
 
 
+class _Channel(AsyncZMQSocketChannel):
+    async def get_msg(self, timeout: float | None = None) -> dict[str, Any]:
+        """Looks again every second: nbclient sends while it waits, and a send can swallow ZMQ's wake-up."""
+        while timeout is None:
+            with contextlib.suppress(queue.Empty):
+                return await super().get_msg(1)
+        return await super().get_msg(timeout)
+
+
 class _Started(AsyncKernelManager):
     """nbclient wants a manager, for a kernel that is already there."""
 
     has_kernel = True
+
+    def client(self, **options: Any) -> Any:
+        client = super().client(**options)
+        client.shell_channel_class = _Channel
+        return client
 
     async def is_alive(self) -> bool:  # type: ignore[override]
         return True  # a death arrives as the running cell's error, with its reason
