@@ -209,7 +209,7 @@ class Operator:
 
     def _loop(self):
         try:
-            while not self._stop.wait(0.1):
+            while not self._stop.wait(0.2):
                 self._reconcile()
         except Exception as error:
             self._error = error
@@ -300,7 +300,7 @@ class Operator:
 
 
 class RayOperator(Operator):
-    """Also runs each pod's command as a process, with the shell line that KubeRay builds, and Ray's own autoscaler."""
+    """Also runs each pod's command as a process, with the options that KubeRay gives Ray, and Ray's own autoscaler."""
 
     def __init__(self, plane, namespace, name):
         super().__init__(plane, namespace, name)
@@ -350,13 +350,15 @@ class RayOperator(Operator):
             "RAY_CLOUD_INSTANCE_ID": name,
             "RAY_NODE_TYPE_NAME": group["groupName"],
             "RAY_enable_autoscaler_v2": "true",
+            "RAY_enable_metrics_collection": "0",
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
         }
         if head:
             token = self.plane.token_of(self.namespace, pod["spec"]["serviceAccountName"])
             env["KUBECONFIG"] = self.plane.kubeconfig("head", token, self.namespace)
-            line = f"{' '.join(container['command'])} && true; {line}"
+            # KubeRay puts Ray's line where `true` is. Apart, a busy machine starts Ray before it gives up.
+            self._spawn(name, "steward", ["bash", "-c", f"{' '.join(container['command'])} && true"], env)
         log, process = self._spawn(name, "ray", ["bash", "-c", line], env)
         until(lambda: "Ray runtime started" in log.read_text() or process.poll() is not None, 120, f"{name} started")
         if process.poll() is not None:
