@@ -6,6 +6,7 @@ import random
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import jupyter_kernel_test
@@ -18,6 +19,7 @@ from kernelspecs import WAYS, install, messages_until_idle, run, running, text_o
 from support import alive, cli, python, until
 
 import raykernels
+from raykernels.client.sockets import WIDGETS_QUIET
 
 
 class Conformance(jupyter_kernel_test.KernelTests):
@@ -281,6 +283,16 @@ def test_a_detached_kernel_comes_back_in_the_middle_of_its_cell(cluster, tmp_pat
             assert run(client, "print('finished' in dir())") == "False\n"
     finally:
         raykernels.get("lasting").close()
+
+
+def test_a_widget_cells_reply_waits_until_the_client_has_answered_its_output(specs):
+    """nbclient misses a reply that arrives while it is sending."""
+    with running("provisioner") as (_, client):
+        run(client, "import comm; c = comm.create_comm(target_name='t')")
+        for _ in range(5):
+            began = time.monotonic()
+            client.execute("c.send({})", reply=True, timeout=60)
+            assert time.monotonic() - began >= WIDGETS_QUIET
 
 
 def test_papermill_and_run(specs, tmp_path):

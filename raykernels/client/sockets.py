@@ -18,6 +18,12 @@ from ..wire.jupyter import Message, Signer
 from ..wire.session import Channel
 
 QUEUED_OUTPUT = 5000
+WIDGETS_QUIET = 0.05
+"""After a cell that updated widgets, its reply waits until the client has been quiet for this long.
+
+nbclient answers such output on the socket where it awaits the reply. If the reply arrives just then, as it would
+from a batch, that send swallows ZMQ's wake-up and nbclient hangs.
+"""
 STUCK_AFTER = 5
 """A subscriber that reads nothing for this long loses output, as with a local kernel, rather than stall the others."""
 
@@ -36,6 +42,8 @@ class JupyterSockets:
         self._signer = Signer(_bytes(connection["key"]), connection.get("signature_scheme", "hmac-sha256"))
         self._loop, self._author = asyncio.get_running_loop(), new_author()
         self._backlog: deque[list[Part]] = deque()
+        self._replies: list[list[Part]] = []
+        self._widgets, self._heard = False, 0.0
         self._streams: dict[str, Stream] = {}
         try:
             for channel in (Channel.SHELL, Channel.CONTROL, Channel.STDIN):
@@ -65,6 +73,7 @@ class JupyterSockets:
 
     def _receive(self, channel: Channel, frames: list[Part]) -> None:
         if message := self._signer.open(frames):
+            self._heard = self._loop.time()
             self._on_message(channel, message)
 
     def _welcome(self, frames: list[Part]) -> None:
@@ -73,12 +82,25 @@ class JupyterSockets:
             welcome = self._author.write("iopub_welcome", {"subscription": topic.decode(errors="replace")})
             self._publish(self._signer.seal(welcome, [topic] if topic else []))
 
-    def send(self, channel: Channel, message: Message) -> None:
+    def send(self, channel: Channel, message: Message, msg_type: str) -> None:
         frames = self._signer.seal(message, jupyter.identities_of(message))
         if channel == Channel.IOPUB:
+            self._widgets |= msg_type == "comm_msg"
             self._publish(frames)
+        elif channel == Channel.SHELL and (self._replies or (self._widgets and msg_type == "execute_reply")):
+            if not self._replies:
+                self._loop.call_later(WIDGETS_QUIET, self._reply_when_quiet, self._loop.time() + 10 * WIDGETS_QUIET)
+            self._replies.append(frames)
         else:
             self._streams[channel.name.lower()].send(frames)
+
+    def _reply_when_quiet(self, deadline: float) -> None:
+        if (now := self._loop.time()) < min(self._heard + WIDGETS_QUIET, deadline):
+            self._loop.call_later(self._heard + WIDGETS_QUIET - now, self._reply_when_quiet, deadline)
+            return
+        replies, self._replies, self._widgets = self._replies, [], False
+        for frames in replies:
+            self._streams["shell"].send(frames)
 
     def _publish(self, frames: list[Part]) -> None:
         self._backlog.append(frames)
@@ -107,6 +129,7 @@ class JupyterSockets:
 
     def close(self) -> None:
         self._backlog.clear()
+        self._reply_when_quiet(0)
         for stream in self._streams.values():
             stream.close(linger=500)
 

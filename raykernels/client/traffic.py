@@ -90,7 +90,7 @@ class Traffic:
             if msg_type == "kernel_info_reply":
                 self.kernel_info = jupyter.loads(message[CONTENT])
         if self.sockets and (channel == Channel.IOPUB or message[IDENTITIES] != NO_IDENTITIES):
-            self.sockets.send(channel, message)
+            self.sockets.send(channel, message, msg_type)
         if self.conversations and (asker := self.conversations.get(jupyter.header_of(message[PARENT]).msg_id)):
             asker.inbox.put((channel, message))
         if channel == Channel.IOPUB:
