@@ -127,7 +127,7 @@ flag = lambda name: next(word.partition("=")[2] for word in raylet if word.start
 open(key := os.path.join(os.environ["RAYKERNELS_SCRATCH"], "../../key"), "w").close()
 template = psutil.Process().parent().parent()
 sockets = [c.laddr for c in template.net_connections("unix") if c.laddr.endswith("/socket")]
-dict(raylet=flag("raylet_socket_name"), log=flag("log_dir") + "/gcs_server.out", key=os.path.abspath(key), \
+dict(raylet=flag("raylet_socket_name"), log=flag("log_dir") + "/raylet.out", key=os.path.abspath(key), \
 template=sockets[0])
 """
 TRY = """
