@@ -113,7 +113,7 @@ class Confinement:
             path, _, mode = mount.partition(":")
             (writable if mode == "rw" else readable).append(os.path.normpath(path.replace("{namespace}", namespace)))
         try:
-            inodes = tuple(os.stat(path).st_ino for path in (self.scratch, *readable, *writable))
+            inodes = tuple(os.stat(path).st_ino for path in (str(self.scratch), *readable, *writable))
         except OSError as error:
             raise IsolationUnavailable(
                 f"The sandbox cannot mount {error.filename} on {self._seat().info.host}: {error.strerror}. "

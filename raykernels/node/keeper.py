@@ -69,7 +69,7 @@ class Keeper:
 
     def _ready(self, claim: Claim, by_message: bool) -> Ready:
         box, folder = self._box, str(self._folder)
-        ready = Ready(self._pid, os.getpid(), folder, str(self._home), claim.cwd, self._connection, by_message)
+        ready = Ready(self._pid, os.getpid(), folder, str(self._home), claim.cwd, dict(self._connection), by_message)
         return replace(ready, sandbox=box.info, dialer=box.dialer.getsockname() if box.dialer else "") if box else ready
 
     def _start_blank(self) -> None:

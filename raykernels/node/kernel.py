@@ -38,10 +38,14 @@ from .sandbox import box
 CONNECTION_FILE = "connection.json"
 CLAIMED = "claimed"
 
-_READ_AT_START = ("PYTHON*", "IPYTHON*", "JUPYTER_*", "PYDEVD_*", "DEBUGPY_*", "HOME", "LANG*", "LC_*", "LD_*")
-_READ_AT_START += ("MALLOC_*", "GLIBC_*", "OPENSSL_*")
-_READ_BY_NATIVE_CODE = ("*_NUM_THREADS", "OMP_*", "KMP_*", "MKL_*", "OPENBLAS_*", "NPY_*", "ARROW_*", "POLARS_*")
-_READ_BY_NATIVE_CODE += ("CUDA_*", "NCCL_*", "PYTORCH_*", "TORCH_*", "TF_*", "XLA_*")
+_READ_AT_START = (
+    *("PYTHON*", "IPYTHON*", "JUPYTER_*", "PYDEVD_*", "DEBUGPY_*", "HOME", "LANG*", "LC_*", "LD_*"),
+    *("MALLOC_*", "GLIBC_*", "OPENSSL_*"),
+)
+_READ_BY_NATIVE_CODE = (
+    *("*_NUM_THREADS", "OMP_*", "KMP_*", "MKL_*", "OPENBLAS_*", "NPY_*", "ARROW_*", "POLARS_*"),
+    *("CUDA_*", "NCCL_*", "PYTORCH_*", "TORCH_*", "TF_*", "XLA_*"),
+)
 _IMPORTED_BY_A_FIRST_CELL = ("ipykernel.debugger", "IPython.extensions.storemagic", "raykernels.jupyter.magics")
 
 _read_by_preload: set[str] = set()
@@ -124,6 +128,7 @@ class App(IPKernelApp):
         super().init_code()
 
     def config_stamp(self) -> list[tuple[Path, int]]:
+        assert self.profile_dir
         files = Path(self.profile_dir.location).glob("ipython_*config.*")
         return sorted((file, file.stat().st_mtime_ns) for file in files)
 
@@ -167,8 +172,8 @@ def _become(claim: Claim, folder: Path, app: App) -> None:
     assert app.shell
     app.shell.user_ns["_dh"][:] = [Path(claim.cwd)]
     app.shell.starting_dir = claim.cwd
-    if name := os.environ.get("JPY_SESSION_NAME"):
-        app.shell.user_ns["__session__"] = name
+    if session := os.environ.get("JPY_SESSION_NAME"):
+        app.shell.user_ns["__session__"] = session
 
 
 def _reseed() -> None:
@@ -199,7 +204,7 @@ def run(pipe: socket.socket, folder: Path, preload: Sequence[str], *, forked: bo
     stamp = app.config_stamp()
     # Once through the slow first time of what every cell does.
     app.shell.transform_cell("0")
-    app.shell.display_formatter.format(0)  # type: ignore[union-attr]
+    app.shell.display_formatter.format(0)
     gc.freeze()
     claim = protocol.receive(pipe)
     if not isinstance(claim, Claim):

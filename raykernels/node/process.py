@@ -173,7 +173,7 @@ class Process:
         reply = self._asked[msg_id] = asyncio.get_running_loop().create_future()
         try:
             self.send(Channel.SHELL, _OURS.decode(), request)
-            await asyncio.wait([reply, self.exited], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
+            await asyncio.wait([reply, self.exited], return_when=asyncio.FIRST_COMPLETED)
         finally:
             del self._asked[msg_id]
         if not reply.done():
@@ -215,7 +215,8 @@ class Process:
             if handle:
                 handle.close()
         # ZMQ may dial once more as it closes, and by then the number must not be another file's.
-        asyncio.get_running_loop().call_later(1, lambda: [os.close(descriptor) for descriptor in self._pinned])
+        for descriptor in self._pinned:
+            asyncio.get_running_loop().call_later(1, os.close, descriptor)
         if not line:
             await asyncio.to_thread(shutil.rmtree, self.ready.home, ignore_errors=True)
             asyncio.get_running_loop().call_later(0.5, backstop.remove, os.path.basename(self.ready.home))

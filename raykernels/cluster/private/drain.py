@@ -7,11 +7,12 @@ import ray
 
 def drain(node_id: str, why: str) -> str | None:
     """Without a deadline. Returns Ray's reason if it refuses."""
-    from ray.core.generated.autoscaler_pb2 import DrainNodeReason
+    from ray.core.generated.autoscaler_pb2 import DrainNodeReason  # type: ignore[attr-defined]
 
     # The other reason, idleness, is refused by a node that has a worker.
     reason = DrainNodeReason.Value("DRAIN_NODE_REASON_PREEMPTION")
-    accepted, refusal = ray._private.worker.global_worker.gcs_client.drain_node(node_id, reason, why, 0, timeout=30)
+    gcs = ray._private.worker.global_worker.gcs_client  # type: ignore[attr-defined]
+    accepted, refusal = gcs.drain_node(node_id, reason, why, 0, timeout=30)
     return None if accepted else refusal or "it gave no reason"
 
 

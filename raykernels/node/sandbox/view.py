@@ -13,8 +13,10 @@ from pathlib import Path
 from .. import environment
 from ..protocol import Walls
 
-_SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store", "/var/cache/fontconfig")
-_SYSTEM += ("/sys/devices/system/cpu", "/sys/devices/system/node", "/sys/kernel/mm/transparent_hugepage")
+_SYSTEM = (
+    *("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store", "/var/cache/fontconfig"),
+    *("/sys/devices/system/cpu", "/sys/devices/system/node", "/sys/kernel/mm/transparent_hugepage"),
+)
 # Named one by one: the rest of /etc may hold secrets, and their owner is the user that kernels run as.
 _ETC = """
     ld.so.cache ld.so.conf ld.so.conf.d alternatives passwd group nsswitch.conf hosts host.conf gai.conf resolv.conf
@@ -22,8 +24,10 @@ _ETC = """
     ssl/certs ssl/cert.pem ssl/openssl.cnf pki/tls/certs pki/tls/cert.pem pki/tls/openssl.cnf pki/ca-trust
     ca-certificates crypto-policies fonts pip.conf uv ipython matplotlibrc python3* R java-* texmf OpenCL vulkan
 """.split()  # noqa: SIM905
-_NAMED_BY = ("LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH", "JAVA_HOME", "R_HOME", "R_LIBS*", "JUPYTER_PATH")
-_NAMED_BY += ("SSL_CERT_*", "*_CA_BUNDLE", "PIP_CERT", "PIP_CONFIG_FILE", "RAYKERNELS_WORKING_DIR")
+_NAMED_BY = (
+    *("LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH", "JAVA_HOME", "R_HOME", "R_LIBS*", "JUPYTER_PATH"),
+    *("SSL_CERT_*", "*_CA_BUNDLE", "PIP_CERT", "PIP_CONFIG_FILE", "RAYKERNELS_WORKING_DIR"),
+)
 _FOR_GPUS = ("/sys/bus/pci", "/sys/devices/pci*", "/sys/module/nvidia*")
 
 
