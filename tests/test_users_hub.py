@@ -78,7 +78,7 @@ class Hub(Server):
 @pytest.fixture(scope="module")
 def hub(shared_site, tmp_path_factory):
     folder, port, gateway = tmp_path_factory.mktemp("hub"), free_port(), f"http://127.0.0.1:{free_port()}"
-    (folder / "gateway.token").write_text(shared_site.issue(None).token)
+    (folder / "gateway.token").write_text((issuer := shared_site.issue(None)).token)
     ports = {"port": port, "hub_port": free_port(), "proxy_port": free_port()}
     (folder / "jupyterhub_config.py").write_text(HUB.format(folder=folder, gateway=gateway, admin=ADMIN, **ports))
     for profile in ("small", "special"):
@@ -86,7 +86,7 @@ def hub(shared_site, tmp_path_factory):
     env = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}  # the proxy's command is there
     command, url = [sys.executable, "-m", "jupyterhub"], f"http://127.0.0.1:{port}"
     with Hub(command, url, "services/raykernels/health", folder / "hub.log", env) as server:
-        server.gateway = f"{gateway}/services/raykernels"
+        server.gateway, server.issuer = f"{gateway}/services/raykernels", issuer.id
         yield server.ready()
 
 
@@ -114,7 +114,7 @@ def test_two_users_run_cells_and_their_kernels_go_with_their_servers(site, hub):
         dying.kill()
     hub.api("DELETE", "users/ada/server")
 
-    until(lambda: not [each for each in site.ask(ListCredentials()) if each.hub_token])
+    until(lambda: not [each for each in site.ask(ListCredentials()) if each.issuer == hub.issuer])
     assert [info.state for info in site.kernels("bo")] == ["busy"]
     (scratch / "go").mkdir()
     until(lambda: not site.kernels("bo"))
@@ -151,7 +151,9 @@ def test_which_hub_tokens_are_exchanged_and_how_groups_follow(site, hub, monkeyp
     assert until(on_gpu).info().namespace == "bo"
     hub.api("DELETE", "groups/vision/users", json={"users": ["bo"]})
 
-    (credential,) = [each for each in site.ask(ListCredentials()) if each.hub_token and each.hub_token.id == good["id"]]
+    (credential,) = [
+        each for each in site.ask(ListCredentials()) if each.issuer == hub.issuer and each.hub_token.id == good["id"]
+    ]
     site.ask(Revoke(credential.id))
     for _ in range(2):  # the gateway forgets it at the first, and asks for it anew at the second
         with pytest.raises(raykernels.AccessDenied):
