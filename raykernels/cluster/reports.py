@@ -69,7 +69,7 @@ class Reports:
             if victim := capacity.furthest_over(kernels, op.total):
                 reason = (
                     f"its node ran short of memory ({format_size(op.used)} of {format_size(op.total)} in use), and it "
-                    f"used {format_size(victim.usage.memory)} with none reserved. Reserve some with memory=, or --memory"
+                    f"used {format_size(victim.usage.memory)} with none reserved. Reserve some with memory= or --memory"
                 )
                 await self._kernels.end(self._records[victim.id], End(reason, expected=False))
         finally:
