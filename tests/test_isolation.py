@@ -472,8 +472,11 @@ def test_a_node_serves_one_kernel_and_leaves(nodes, starter):
     info = kernel.info()
     assert (info.resources, info.isolation, bool(info.sandbox)) == ({"isolated": 1}, "node", True)
     assert "CUDA_VISIBLE_DEVICES" not in value(kernel, "list(__import__('os').environ)")
-    pinned = f"ray.remote(lambda: 1).options(num_cpus=0, label_selector={{'ray.io/node-id': {info.node_id!r}}})"
-    assert nodes.ray(f"len(ray.wait([{pinned}.remote()], timeout=2)[0])") == 0
+    pinned = f"""
+        task = ray.remote(lambda: 'ran').options(num_cpus=0, label_selector={{'ray.io/node-id': {info.node_id!r}}})
+        task.remote().future().exception(60)
+    """
+    assert nodes.ray(pinned), "Ray must refuse a task there"
     with pytest.raises(raykernels.StartTimeout):
         starter(timeout=0.5, **options)
     kernel.restart()
