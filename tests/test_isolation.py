@@ -349,7 +349,7 @@ def test_a_profile_lists_mounts(nodes, start):
 def test_landlock_refuses_what_it_cannot_give_and_the_doctor_names_its_gaps(nodes):
     with contextlib.ExitStack() as stack, pytest.raises(IsolationUnavailable, match="only Landlock"):
         starting(nodes, stack, "pod")(profile="offline")
-    checks = cli_json("doctor", env=nodes.env, check=False)["checks"]
+    checks = cli_json("doctor", "--timeout=120s", env=nodes.env, check=False)["checks"]
     said = json.dumps(next(check for check in checks if check["name"] == "isolation"))
     assert "by bubblewrap" in said and "by landlock: it shares the node's network" in said
 
