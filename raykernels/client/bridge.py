@@ -290,7 +290,7 @@ class Bridge:
         if len(parts) > 1:
             if self.traffic.deliver(channel, jupyter.check(parts), dropped) == "execute_reply" and self._workdir:
                 self._workdir.after_cell()
-        elif isinstance(event := decode(parts[0], ops.Event), ops.Notice):  # type: ignore[var-annotated]
+        elif isinstance(event := decode(parts[0], ops.Event), ops.Notice):
             self.notice(event.text)
         elif event.restarted:
             self.traffic.fail_sent(KernelDied("The kernel was restarted."), event.shell, quietly=self._restarting)

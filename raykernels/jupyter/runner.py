@@ -31,7 +31,7 @@ class Ran(Struct):
 
 
 class _Channel(AsyncZMQSocketChannel):
-    async def get_msg(self, timeout: float | None = None) -> dict[str, Any]:
+    async def get_msg(self, timeout: float | None = None) -> dict[str, Any]:  # type: ignore[override]
         """Looks again every second: nbclient sends while it waits, and a send can swallow ZMQ's wake-up."""
         while timeout is None:
             with contextlib.suppress(queue.Empty):

@@ -16,7 +16,8 @@ from ..wire.jupyter import Author
 _NOBLOCK, _MORE, _EVENTS, _POLLIN = int(zmq.NOBLOCK), int(zmq.SNDMORE), int(zmq.EVENTS), int(zmq.POLLIN)
 _COPY_BELOW = 64 * 1024
 _TURN = 64
-_send, _receive, _option = zmq.backend.Socket.send, zmq.backend.Socket.recv, zmq.backend.Socket.get
+_send: Any = zmq.backend.Socket.send
+_receive, _option = zmq.backend.Socket.recv, zmq.backend.Socket.get
 
 
 def new_socket(kind: int, **options: Any) -> zmq.Socket[bytes]:

@@ -101,7 +101,7 @@ class Reader:
 
     def expand(self, piece: Part) -> bytes:
         if self._decompressor is None:
-            options = {zstd.DecompressionParameter.window_log_max: _WINDOW_LOG}
+            options: dict[int, int] = {zstd.DecompressionParameter.window_log_max: _WINDOW_LOG}
             self._decompressor = zstd.ZstdDecompressor(options=options)
         try:
             plain: bytes = self._decompressor.decompress(piece, MAX_PIECE + 1)
