@@ -424,7 +424,7 @@ def test_gpus_that_change_need_a_new_sandbox(start):
     kernel = start()
     kernel.execute("kept = 1")
     assert kernel.resize({"GPU": 1}).moved
-    assert value(kernel, "kept, __import__('os').environ['CUDA_VISIBLE_DEVICES']") in ([1, "0"], [1, "1"])
+    assert value(kernel, "[kept, __import__('os').environ['CUDA_VISIBLE_DEVICES']]") in ([1, "0"], [1, "1"])
 
 
 @pytest.mark.skipif(not backstop.possible("memory"), reason="no memory cgroup can be made here")

@@ -30,7 +30,8 @@ class Server:
         self._control, self._recipe = control, recipe
         self._plain, self._sandboxed = _listen(recipe.socket), _listen(recipe.socket + protocol.SANDBOXED)
         self._signals = children.Signals()
-        self._keepers: set[int] = set()
+        self._keepers: dict[int, str] = {}
+        """The name of each one's folder and cgroups."""
         self._blanks: dict[int, tuple[Walls | None, socket.socket]] = {}
         self._asked_for: dict[Walls, float] = {}
         """The sandboxes that were last asked for, and when; the latest comes last."""
@@ -74,12 +75,16 @@ class Server:
         return wanted
 
     def _reap(self) -> None:
-        for pid in children.reap():
-            self._keepers.discard(pid)
+        killed = []
+        for pid, code in children.reap().items():
+            if (name := self._keepers.pop(pid, None)) and code:
+                killed.append(name)
             if pid in self._blanks:
                 self._blanks.pop(pid)[1].close()
                 self._refill_at = time.monotonic() + 1
         children.kill_children(spare=self._keepers)  # what a keeper that was killed has left
+        for name in killed:
+            backstop.remove(name)
 
     def _fork_keeper(self, walls: Walls | None, *also_close: socket.socket) -> int:
         if walls:
@@ -88,9 +93,11 @@ class Server:
         ours, theirs = socket.socketpair()
         close: list[children.Closable] = [self._control, self._plain, self._sandboxed, self._signals, ours, *also_close]
         close += [blank for _, blank in self._blanks.values()]
-        pid = children.fork(lambda: keeper.keep(theirs, self._recipe, walls), close)
+        # Under an older Landlock, a name that cannot be guessed is what guards the sockets in its folder.
+        name = backstop.PREFIX + os.urandom(10).hex()
+        pid = children.fork(lambda: keeper.keep(theirs, self._recipe, walls, name), close)
         theirs.close()
-        self._keepers.add(pid)
+        self._keepers[pid] = name
         self._blanks[pid] = walls, ours
         return pid
 

@@ -199,10 +199,9 @@ def _answer(pipe: socket.socket) -> Line | None:
     return None
 
 
-def keep(template: socket.socket, recipe: Recipe, walls: Walls | None) -> None:
+def keep(template: socket.socket, recipe: Recipe, walls: Walls | None, name: str) -> None:
     children.adopt_orphans()
-    # Under an older Landlock, a name that cannot be guessed is what guards the sockets in it.
-    (home := Path(environment.short_tmp(), backstop.PREFIX + os.urandom(10).hex())).mkdir(mode=0o700)
+    (home := Path(environment.short_tmp(), name)).mkdir(mode=0o700)
     keeper = Keeper(recipe, walls, home)  # held to the end: the actor reads the closing of its socket as "all gone"
     try:
         with contextlib.suppress(ConnectionError):
