@@ -24,7 +24,7 @@ from ..model import KernelInfo, State
 from ..net.rpc import spawn, within
 from ..wire import jupyter
 from ..wire.calls import encode
-from ..wire.jupyter import CONTENT, HEADER, IDENTITIES, PARENT, Message
+from ..wire.jupyter import CONTENT, IDENTITIES, PARENT, Message
 from ..wire.ops import Find, StopKernel
 from ..wire.session import Channel
 
@@ -180,12 +180,12 @@ class Served(Bridge):
         self._from_client(channel, [encode([socket.session.encode()]), *parts])
 
     def _say(self, state: str) -> None:
-        self.publish(Channel.IOPUB, self.traffic.author.status(state, b"{}"))
+        self.publish(Channel.IOPUB, self.traffic.author.status(state, b"{}"), "status")
 
-    def publish(self, channel: Channel, message: Message) -> None:
+    def publish(self, channel: Channel, message: Message, msg_type: str) -> None:
         if channel == Channel.IOPUB and jupyter.header_of(message[PARENT]).msg_type == "execute_request":
             self._active = time.time()
-            if jupyter.header_of(message[HEADER]).msg_type == "status":
+            if msg_type == "status":
                 self._busy = jupyter.loads(message[CONTENT]).get("execution_state") == "busy"
         if self.sockets:
             return self._route(channel, message)
