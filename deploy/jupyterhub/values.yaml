@@ -7,7 +7,7 @@ hub:
   loadRoles:
     raykernels:
       services: [raykernels]
-      scopes: [read:tokens, read:users:groups]
+      scopes: [read:servers, read:tokens, read:users:groups]
 
 singleuser:
   image:
