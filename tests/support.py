@@ -124,6 +124,10 @@ class RayCluster:
             **os.environ,
             "RAYKERNELS_HOME": self.env["RAYKERNELS_HOME"],
             "GRPC_ENABLE_FORK_SUPPORT": "0",  # with it, Ray Client's server sometimes aborts as it forks
+            # Each idle node would spend a tenth of a core on looking for new logs, and on its own statistics.
+            "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
+            "LOG_NAME_UPDATE_INTERVAL_S": "1",
+            "REPORTER_UPDATE_INTERVAL_MS": "600000",
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
             **(env or {}),

@@ -21,7 +21,7 @@ def blocks(language):
 
 
 @pytest.mark.parametrize(
-    "code", [block for block in blocks("python") if re.match("import (ray, )?raykernels\n", block.values[0])]
+    "code", [block for block in blocks("python") if re.match("import (ray, )?raykernels\n\n", block.values[0])]
 )
 def test_an_example_runs(cluster, code, tmp_path):
     python(code, cwd=tmp_path, env={"RAY_ADDRESS": cluster.address})

@@ -19,9 +19,9 @@ from .store import Store
 
 
 class Environment(NamedTuple):
-    runtime_env: dict[str, Any] = {}  # noqa: RUF012
+    runtime_env: dict[str, Any] = {}
     preload: tuple[str, ...] = ()
-    variables: dict[str, str] = {}  # noqa: RUF012
+    variables: dict[str, str] = {}
     """Read by preloaded modules as they are imported."""
 
     def key(self, build: str, config: Config) -> str:
