@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from raykernels import InvalidRequest, config, units
+from raykernels.model import Request
 
 
 @pytest.mark.parametrize(
@@ -49,12 +50,16 @@ FILE = 'park_after = "5m"\n[quotas."команда"]\nkernels = 2\nresources = {
 def test_the_file_reads_the_same_however_it_was_saved(tmp_path, saved):
     (file := tmp_path / "config.toml").write_bytes(saved)
     read = config.load(file)
-    assert (read.park_after, read.quota("команда").kernels, read.quota("команда").resources) == (
+    assert (
+        read.park_after,
+        read.quota(Request(namespace="команда")).kernels,
+        read.quota(Request(namespace="команда")).resources,
+    ) == (
         300,
         2,
         {"memory": 2**30},
     )
-    assert read.quota("other").kernels is None
+    assert read.quota(Request(namespace="other")).kernels is None
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ class Conformance(jupyter_kernel_test.KernelTests):
         {"code": "from IPython.display import HTML; display(HTML('<b>test</b>'))", "mime": "text/html"},
     )
     code_history_pattern = "1?2*"
-    supported_history_operations = ("tail", "range", "search")
+    supported_history_operations = ("tail", "search")  # for "range", IPython itself numbers the session 0
     code_inspect_sample = "zip"
     code_clear_output = "from IPython.display import clear_output; clear_output()"
 
