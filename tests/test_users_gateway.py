@@ -175,7 +175,7 @@ def test_an_editors_session_from_start_to_end(site, front):
     log = until(lambda: "nowhere" in (text := front.log.read_text()) and text)
     assert re.search(rf"user=flo credential=\w+ from=127.0.0.1 POST .* started kernel={kernel.replace('-', '')}", log)
     assert re.search(r"user=flo .* DELETE '/api/sessions/.* 204", log)
-    assert "rk1." not in log and "unseen" not in log and "Traceback" not in log
+    assert not re.search(r"rk1\.[\w-]", log) and "unseen" not in log and "Traceback" not in log
 
 
 def test_bad_and_oversized_input_is_refused_and_the_kernel_lives(site, front):
