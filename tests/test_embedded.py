@@ -23,14 +23,18 @@ PROGRAM = """
 import json, psutil, raykernels, sys
 from support import cli, cli_json, until
 
-assert cli_json("ls") == [] and not [p for p in psutil.process_iter() if p.name() == "raylet"]
+def ray_runs():
+    found = [process.info for process in psutil.process_iter(["name", "status"])]
+    return any(info["name"] in ("raylet", "gcs_server") and info["status"] != "zombie" for info in found)
+
+assert cli_json("ls") == [] and not ray_runs()
 with raykernels.start() as kernel:
     assert kernel.execute("import ray; ray.init(); ray.get(ray.remote(num_cpus=0)(lambda: 42).remote())").text == "42"
     assert [info["id"] for info in cli_json("ls")] == [kernel.id]
     listening = {c.laddr.ip.removeprefix("::ffff:") for c in psutil.net_connections() if c.status == "LISTEN"}
     cli("up", "--config", sys.argv[1])
     assert kernel.execute("1").ok
-until(lambda: not [p for p in psutil.process_iter() if p.name() in ("raylet", "gcs_server") and p.status() != "zombie"])
+until(lambda: not ray_runs())
 print(json.dumps([sorted(listening), psutil.net_io_counters(pernic=True)["near"].packets_sent]))
 """
 
