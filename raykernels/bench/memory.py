@@ -15,7 +15,6 @@ from .harness import (
     Bench,
     Figure,
     Row,
-    client_of,
     run_cell,
     times_as_much,
 )
@@ -58,7 +57,7 @@ def _compare(bench: Bench, what: str, preload: tuple[str, ...], cell: str, targe
             clients = []
             for done in range(count):
                 bench.progress(f"{what}: {label}", done, count)
-                clients.append(stack.enter_context(client_of(begin(stack))))
+                clients.append(start.client_for(begin, stack))
                 run_cell(clients[-1], cell)
             return [Figure.of(label, [_mebibytes(client, shares) for client in clients]) for shares in cells]
 

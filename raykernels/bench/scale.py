@@ -52,7 +52,7 @@ def measure(bench: Bench) -> list[Row]:
 def _at_once(bench: Bench) -> Row:
     def all_answer(begin: start.Begin) -> float:
         def one(stack: contextlib.ExitStack) -> None:
-            run_cell(stack.enter_context(client_of(begin(stack))), CELL)
+            start.answer(begin, stack, CELL)
 
         clusters.up(clusters.find(bench.cluster), None)  # returns when the pool is full
         settle(30)

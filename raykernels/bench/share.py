@@ -105,8 +105,8 @@ def _starts(bench: Bench, batch: Batch) -> list[Row]:
             clusters.up(clusters.find(bench.cluster), None)  # returns when the pool is full
             time.sleep(1)
             began = time.perf_counter()
-            with bench.start() as kernel, client_of(kernel.connection_file) as client:
-                run_cell(client, "6 * 7")
+            with bench.start() as kernel:
+                kernel.execute("6 * 7").raise_for_error()
                 times.append((time.perf_counter() - began) * 1000)
         return times
 

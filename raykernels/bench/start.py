@@ -9,6 +9,9 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from jupyter_client.blocking.client import BlockingKernelClient
+
+from ..client.kernel import Kernel
 from ..config import Config, Pool
 from ..jupyter import kernelspec
 from .harness import (
@@ -29,12 +32,25 @@ from .harness import (
 PRELOAD = ("pandas", "matplotlib.pyplot")
 IMPORTS = f"import {', '.join(PRELOAD)}"
 
-Begin = Callable[[contextlib.ExitStack], Mapping[str, Any] | str]
-"""Asks for a kernel, leaves its end to the stack, and gives its connection."""
+Begin = Callable[[contextlib.ExitStack], Kernel | Mapping[str, Any] | str]
+"""Asks for a kernel, leaves its end to the stack, and gives its handle or its connection."""
 
 
 def ours(bench: Bench, **arguments: Any) -> Begin:
-    return lambda stack: stack.enter_context(bench.start(**arguments)).connection_file
+    return lambda stack: stack.enter_context(bench.start(**arguments))
+
+
+def client_for(begin: Begin, stack: contextlib.ExitStack) -> BlockingKernelClient:
+    kernel = begin(stack)
+    return stack.enter_context(client_of(kernel.connection_file if isinstance(kernel, Kernel) else kernel))
+
+
+def answer(begin: Begin, stack: contextlib.ExitStack, code: str) -> None:
+    """Run a first cell the way that kernel's user would: on its handle, or else through jupyter_client."""
+    if isinstance(kernel := begin(stack), Kernel):
+        kernel.execute(code).raise_for_error()
+    else:
+        run_cell(stack.enter_context(client_of(kernel)), code)
 
 
 def local(stack: contextlib.ExitStack) -> Mapping[str, Any]:
@@ -46,7 +62,7 @@ def first_result(begin: Begin, code: str = "6 * 7") -> float:
     settle(5)
     with contextlib.ExitStack() as stack:
         began = time.perf_counter()
-        run_cell(stack.enter_context(client_of(begin(stack))), code)
+        answer(begin, stack, code)
         return (time.perf_counter() - began) * 1000
 
 
@@ -65,12 +81,22 @@ def _warm(bench: Bench) -> list[Row]:
         # An empty folder, so that a remote cluster is not sent whatever the current one holds.
         return lambda stack: stack.enter_context(running(manager_of(spec), cwd=folder)).get_connection_info()
 
+    def with_a_client(stack: contextlib.ExitStack) -> str:
+        return stack.enter_context(bench.start()).connection_file
+
     bench.start().close()  # a cluster's first kernel also puts the service up
     with tempfile.TemporaryDirectory(prefix="raykernels-") as folder:
-        ways = {OURS: ours(bench), "provisioner": by_kernelspec(True), "argv": by_kernelspec(False), LOCAL: local}
+        ways = {
+            OURS: ours(bench),
+            "jupyter_client": with_a_client,
+            "provisioner": by_kernelspec(True),
+            "argv": by_kernelspec(False),
+            LOCAL: local,
+        }
         found = _compare(bench, "Warm starts", ways)
     return [
         times_less("Warm start", "ms", found[OURS], found[LOCAL], target="25 or more"),
+        times_less("Warm start, with a new Jupyter client", "ms", found["jupyter_client"], found[LOCAL]),
         times_less("Start by kernelspec, provisioner", "ms", found["provisioner"], found[LOCAL], target="10 or more"),
         times_less("Start by kernelspec, argv", "ms", found["argv"], found[LOCAL], target="4 or more"),
     ]
@@ -79,9 +105,9 @@ def _warm(bench: Bench) -> list[Row]:
 def _restart(bench: Bench) -> Row:
     with bench.start() as kernel, running(local_manager()) as manager:
 
-        def restart_ours(stack: contextlib.ExitStack) -> str:
+        def restart_ours(stack: contextlib.ExitStack) -> Kernel:
             kernel.restart()
-            return kernel.connection_file
+            return kernel
 
         def restart_local(stack: contextlib.ExitStack) -> Mapping[str, Any]:
             manager.restart_kernel()

@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
+import os
 from typing import Any
 
 import ray
@@ -41,6 +42,7 @@ def create(kind: type, name: str, node_id: str, *args: object, **options: Any) -
             get_if_exists=True,
             num_cpus=0,
             max_concurrency=100_000,
+            enable_task_events=False,
             scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=False),
             **options,
         )
@@ -64,6 +66,13 @@ def kill(name: str) -> None:
     if handle := find(name):
         with contextlib.suppress(ValueError):
             ray.kill(handle)
+
+
+def run_ahead_of_batch() -> None:
+    """Ray's workers run at nice 15, where a busy kernel would starve its own link. Only the privileged may undo it."""
+    with contextlib.suppress(OSError):
+        for thread in os.listdir("/proc/self/task"):
+            os.setpriority(os.PRIO_PROCESS, int(thread), 0)
 
 
 class Served:

@@ -8,15 +8,7 @@ from ..errors import RayKernelsError
 from ..net.rpc import Dispatcher, spawn
 from ..wire.calls import Call, Failure, decode, encode
 from . import actors, ops, service
-from .housekeeping import Housekeeper
-from .idleness import Idleness
-from .kernels import Kernels
-from .moves import Moves
 from .ops import Asker
-from .probe import Doctor
-from .reports import Reports
-from .requests import Requests
-from .store import Store, claim_state_dir
 
 
 class Controller(actors.Served):
@@ -25,6 +17,16 @@ class Controller(actors.Served):
         self._started = service.start_on_loop(self._start)
 
     async def _start(self) -> None:
+        # Ray imports this module in every process that holds a handle to us, as each kernel actor does.
+        from .housekeeping import Housekeeper
+        from .idleness import Idleness
+        from .kernels import Kernels
+        from .moves import Moves
+        from .probe import Doctor
+        from .reports import Reports
+        from .requests import Requests
+        from .store import Store, claim_state_dir
+
         settings = service.settings()
         assert settings
         if settings.state_dir is None:

@@ -61,6 +61,7 @@ def main() -> None:
         # Ray's default folder belongs to whichever user of the machine came first.
         session = tempfile.mkdtemp(prefix="raykernels-", dir=short_tmp())
         os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
+        os.environ.setdefault("REPORTER_UPDATE_INTERVAL_MS", "600000")  # statistics for a dashboard that is not there
         try:
             core.start_quiet_head(
                 namespace=RAY_NAMESPACE,

@@ -6,21 +6,25 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
 
+import ray
 from msgspec.structs import replace
 
 from ..errors import AccessDenied, ClusterUnreachable, KernelDied, RayKernelsError
 from ..model import KernelInfo
 from ..net.connection import Carrier, CurveCarrier
-from ..net.rpc import Dispatcher, handler, spawn, within
+from ..net.rpc import Dispatcher, handler, rehearse, spawn, within
 from ..node import shm
 from ..node.clients import Clients
+from ..node.files import FileService
+from ..node.ports import PortService
+from ..node.process import Process
 from ..policy.admission import resized
 from ..policy.capacity import shortfall
 from ..units import format_resources
 from ..wire import ops
 from ..wire.health import Diagnose, Diagnosis, ProbeShm, ShmReport
 from ..wire.ops import Cell, Describe, Ended, History, Launch, Restart
-from . import actors, service, single_use
+from . import actors
 from .handover import Handover
 from .ops import (
     CanResizeHere,
@@ -29,20 +33,25 @@ from .ops import (
     Door,
     End,
     Inspect,
+    Join,
     Park,
     ResizeHere,
+    StandBy,
     Status,
     Unused,
     Update,
     WhereIsRelay,
 )
+from .private import core
 from .tenant import Tenant
 from .watch import Watch
 
 
 class KernelActor(actors.Served):
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self) -> None:
+        core.skip_serializers_of_libraries()
+        self._name = name = ray.get_runtime_context().get_actor_name() or ""
+        self._ahead: Process | None = None
         self._tenant: Tenant | None = None
         self._door: Door | None = None
         self._relay = actors.Lasting(actors.RELAY)
@@ -50,15 +59,17 @@ class KernelActor(actors.Served):
         self._link = Dispatcher()
         self._clients = Clients(name, self._link)
         self.dispatcher = Dispatcher(self)
-        self._started = service.start_on_loop(self._start)
-
-    async def _start(self) -> None:
-        spawn(self._clients.stay_connected(self._dial))
         self._warning = shm.store_warning()
-        await self._controller.call(Unused())  # so that the first real call finds the way open
+        actors.run_ahead_of_batch()
+
+    @handler
+    async def join(self, op: Join) -> None:
+        self._door = op.door
+        spawn(self._clients.stay_connected(self._dial))
         if not await within(30, self._clients.connected):
-            address = self._door.address if self._door else "its address"
-            raise ClusterUnreachable(f"A node cannot reach the relay at {address}. Open that port between the nodes.")
+            raise ClusterUnreachable(
+                f"A node cannot reach the relay at {op.door.address}. Open that port between the nodes."
+            )
 
     async def _dial(self, failures: int) -> Carrier:
         if self._door is None or failures % 10 == 9:
@@ -71,19 +82,31 @@ class KernelActor(actors.Served):
 
     @handler
     async def inspect(self, op: Inspect) -> Status | None:
-        await self._started()
         return self._tenant.status() if self._tenant else None
+
+    @handler
+    async def stand_by(self, op: StandBy) -> None:
+        if self._tenant is None and self._ahead is None:
+            self._ahead = Process(op.template, ahead=True)
+            for kind in (KernelActor, Orders, Handover, Requests, OwnRequests, FileService, PortService):
+                rehearse(kind)
+            await self._controller.call(Unused())  # so that the first real call finds the way open
 
     @handler
     async def claim(self, op: Claim) -> Status | None:
         tenant = Tenant(self._name, op.seat, op.template, self._clients, self._controller)
+        tenant.ahead = self._ahead
+        tenant.look_ahead()
+        self._ahead = tenant.ahead
         if op.group:
             await tenant.reservation.adopt(op.group)
         elif not await tenant.reservation.take(op.seat.request.resources, tenant.label, from_batch=op.from_batch):
             return None
         if op.seat.request.isolation == "node":
+            from . import single_use  # few need it, and a start with no spare waits for every import
+
             await single_use.take_node(op.seat)
-        self._tenant = tenant
+        self._tenant, self._ahead = tenant, None
         self.dispatcher.add(Orders(tenant))
         self.dispatcher.add(Handover(tenant))
         for part in (Requests(tenant, self._warning), tenant.files, tenant.ports):
@@ -172,6 +195,7 @@ class Described:
         async with tenant.lock:
             if tenant.over.is_set() or tenant.launch is None or tenant.frozen:
                 raise KernelDied(f"The kernel cannot restart now: {tenant.reason or 'it is starting or moving'}.")
+            tenant.look_ahead()
             await tenant.stop_process()
             tenant.cells.ended(Ended("it was restarted", restarted=True, expected=True))
             tenant.reason = None

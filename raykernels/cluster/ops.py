@@ -135,6 +135,10 @@ class Prepare(Op[str], frozen=True):
     blanks: int
 
 
+class Expect(Op[None], frozen=True):
+    """A kernel is on its way, for which a blank should be forked ahead whatever the size of the pool."""
+
+
 # Of a kernel actor.
 
 
@@ -149,6 +153,18 @@ class Seat(Struct, frozen=True):
 
 class Inspect(Op[Status | None], frozen=True):
     """None from a spare."""
+
+
+class Join(Op[None], frozen=True):
+    """A new actor's first call. It returns once the relay can be reached."""
+
+    door: Door
+
+
+class StandBy(Op[None], frozen=True):
+    """A spare gets ready for a kernel from this template."""
+
+    template: str
 
 
 class Claim(Op[Status | None], frozen=True):

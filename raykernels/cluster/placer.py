@@ -27,6 +27,7 @@ from ..units import format_duration, format_resources
 from . import service
 from .actors import Handle
 from .environments import environment_of
+from .offers import Offers
 from .ops import Claim, Seat, Status
 from .pool import Pool
 from .private import autoscaler, core
@@ -91,6 +92,7 @@ class Placer:
         self.growth: Sequence[admission.Shape] | None = []
         self._waiters: dict[Ticket, _Waiter] = {}
         self._groups: dict[queue.Shape, list[_Group]] = {}
+        self._offers = Offers(pool)
         self._poked = asyncio.Event()
         spawn(self._pump())
 
@@ -118,6 +120,7 @@ class Placer:
 
         nodes, self.growth = await asyncio.to_thread(look)
         self.capacity.observe(nodes)
+        self._offers.tend(self.capacity.nodes.values() if self._config().preemption.enabled else ())
 
     def _recount(self) -> None:
         for node_id, free in core.free_resources().items():
@@ -276,6 +279,9 @@ class Placer:
         trusted = [node for node in nodes if node.id not in refused]
         if not nodes:
             return None
+        # The last survey will do if it shows room: should that have gone since, Ray refuses and we are asked again.
+        if (spot := free(trusted)) and covers(spot.node.free, want):
+            return spot
         self._recount()
         if spot := free(trusted):
             return spot
@@ -283,7 +289,7 @@ class Placer:
         nodes = sorted(nodes, key=lambda node: not spares.get(node.id))
         if "CPU" in want and self._config().park_after:
             rest = {name: amount for name, amount in want.items() if name != "CPU"}
-            for node in [node for node in nodes if node.held and fits(node, rest)][:ASK_AT_MOST]:
+            for node in [node for node in nodes if node.held.keys() - {sparing} and fits(node, rest)][:ASK_AT_MOST]:
                 spare_cpus = min(node.left_for(key, time.time()).get("CPU", 0), node.free.get("CPU", 0))
                 kernels = [kernel for kernel in await self._describe(node) if kernel.id != sparing]
                 lack = [want["CPU"] - spare_cpus, want["CPU"] - node.left_for(key, time.time()).get("CPU", 0)]
@@ -296,17 +302,13 @@ class Placer:
                         return spot
         if self._config().preemption.enabled:
             able = [node for node in nodes if fits(node, want)][:ASK_AT_MOST]
-            offers = await asyncio.gather(*map(self._offer, able))
+            if lender := next((node for node in able if self._offers.lends(node, want)), None):
+                return Spot(lender, from_batch=True)
+            offers = await asyncio.gather(*map(self._offers.renew, able))
             for node, offer in zip(able, offers, strict=True):
-                yields = offer and (offer.cpus or offer.evictable)
+                yields = offer.cpus or offer.evictable
                 if yields and fits(node, want) and capacity.can_make_room(node, want, offer.cpus, offer.evictable):
                     return Spot(node, from_batch=True)
-        return None
-
-    async def _offer(self, node: Node) -> Any:
-        for anew in (False, True):
-            with contextlib.suppress(RayError, asyncio.TimeoutError):
-                return await asyncio.wait_for((await self._pool.warden(node.id, anew=anew)).offer.remote(), 10)
         return None
 
     def _landed(self, ticket: Ticket, nodes: list[Node]) -> Spot | None:

@@ -21,7 +21,7 @@ from . import actors, environments
 from .actors import Handle
 from .environments import Environment
 from .kernel_actor import KernelActor
-from .ops import Inspect, Prepare
+from .ops import Expect, Join, Prepare, StandBy, WhereIsRelay
 from .store import Store
 from .template_actor import TemplateActor
 from .warden import Warden
@@ -49,9 +49,13 @@ class Pool:
         self._config, self._build, self._store = config, build, store
         self._nodes: defaultdict[str, _Node] = defaultdict(_Node)
         self._warm: Collection[str] = ()
+        self._relay = actors.Lasting(actors.RELAY)
 
     def spare_counts(self) -> dict[str, int]:
         return {node_id: len(node.spares) for node_id, node in self._nodes.items()}
+
+    def is_warm(self, node_id: str) -> bool:
+        return node_id in self._warm
 
     def key(self, environment: Environment) -> str:
         return environment.key(self._build, self._config())
@@ -80,8 +84,12 @@ class Pool:
         async def start() -> None:
             name = f"kernel-{uuid.uuid4().hex[:12]}"
             try:
-                spare = Handle(name, await asyncio.to_thread(actors.create, KernelActor, name, node_id, name))
-                await spare.call(Inspect())
+                spare = Handle(name, await asyncio.to_thread(actors.create, KernelActor, name, node_id))
+                try:
+                    await spare.call(Join(await self._relay.call(WhereIsRelay(actor=True))))
+                except RayKernelsError:
+                    spare.kill()
+                    raise
             finally:
                 node.starting.discard(task)
             node.spares.append(spare)
@@ -89,6 +97,9 @@ class Pool:
             self._refill(node_id)
 
         async def watch(spare: Handle) -> None:
+            with contextlib.suppress(RayError, RayKernelsError):
+                if spare in node.spares and node_id in self._warm and not node.waiting:
+                    await spare.call(StandBy(await self.template(node_id, Environment())))
             await spare.death()
             if spare in node.spares:
                 node.spares.remove(spare)
@@ -110,7 +121,16 @@ class Pool:
         task = node.templates.get(key)
         if task is None or (task.done() and (check or task.exception())):
             task = node.templates[key] = asyncio.ensure_future(self._start_template(node_id, key, environment))
-        return (await asyncio.shield(task))[1]
+        template, socket = await asyncio.shield(task)
+        if node.waiting and not self._config().pool.spares:  # so the fork takes place while Ray starts the actor
+            with contextlib.suppress(RayError, RayKernelsError):
+                await template.call(Expect())
+        return socket
+
+    def _preparation(self, key: str) -> Prepare:
+        """Each spare holds a blank of the plain template, whose own are then only for restarts."""
+        spares = self._config().pool.spares
+        return Prepare(min(spares, 2) if key == self.key(Environment()) else spares)
 
     async def _start_template(self, node_id: str, key: str, environment: Environment) -> tuple[Handle, str]:
         def create() -> Handle:
@@ -127,7 +147,7 @@ class Pool:
         for last_try in (False, True):
             template = await asyncio.to_thread(create)
             try:
-                return template, await template.call(Prepare(config.pool.spares))
+                return template, await template.call(self._preparation(key))
             except (RayError, RayKernelsError) as error:
                 template.kill()
                 if isinstance(error, RuntimeEnvSetupError):
@@ -152,10 +172,10 @@ class Pool:
             if node.warden:
                 with contextlib.suppress(RayError):
                     await node.warden.configure.remote(self._config().preemption)
-            for task in list(node.templates.values()):
+            for key, task in list(node.templates.items()):
                 if task.done() and not task.exception():
                     with contextlib.suppress(RayError, RayKernelsError):
-                        await task.result()[0].call(Prepare(self._config().pool.spares))
+                        await task.result()[0].call(self._preparation(key))
 
     def adopt(self, name: str, actor: Any) -> None:
         """A template or warden that an earlier controller started."""

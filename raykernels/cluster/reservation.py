@@ -93,6 +93,10 @@ class Reservation:
 
     async def take(self, want: Resources, label: str, *, from_batch: bool = False) -> bool:
         """Add all of `want`, or nothing."""
+        if from_batch and want.keys() == {"CPU"}:  # it runs at once whatever Ray answers, so that is not waited for
+            self._parts.append(loan := _Part(want, lambda: None))
+            loan.chase = spawn(self._chase(loan))
+            return True
         parts = [self._ask(resources) for resources in _kinds(want)]
         try:
             answers = await asyncio.gather(*(granted(part.group) for part in parts if part.group))
@@ -136,6 +140,10 @@ class Reservation:
 
     async def _chase(self, part: _Part) -> None:
         """Turn what is borrowed into a reservation. A group is cheap, but never wins against a queue of tasks."""
+        if part.group is None:
+            await asyncio.sleep(0.1)  # a first cell goes first
+            asked = self._ask(part.resources)
+            part.group, part.release = asked.group, asked.release
         assert part.group
         ready = asyncio.wrap_future(part.group.ready().future())
         ready.add_done_callback(lambda future: future.cancelled() or future.exception())

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import importlib
-import os
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
@@ -51,9 +49,6 @@ def start_on_loop(start: Callable[[], Coroutine[Any, Any, None]]) -> Callable[[]
 
     Returns what its methods await to know that it has started.
     """
-    # Ray's workers run at nice 15, where a busy kernel would starve its own link. Only the privileged may undo it.
-    with contextlib.suppress(OSError):
-        for thread in os.listdir("/proc/self/task"):
-            os.setpriority(os.PRIO_PROCESS, int(thread), 0)
+    actors.run_ahead_of_batch()
     task = spawn(start())
     return lambda: asyncio.shield(task)

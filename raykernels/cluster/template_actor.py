@@ -9,7 +9,7 @@ from ..net.rpc import Dispatcher, handler
 from ..node import environment
 from ..node.template import Template
 from .actors import Served
-from .ops import Prepare
+from .ops import Expect, Prepare
 
 
 class TemplateActor(Served):
@@ -32,3 +32,8 @@ class TemplateActor(Served):
                 self._template = await asyncio.to_thread(Template, self._preload, op.blanks, self._variables, self._cwd)
             self._template.keep_ahead(op.blanks)
             return self._template.socket
+
+    @handler
+    async def expect(self, op: Expect) -> None:
+        if self._template and self._template.alive:
+            self._template.expect()

@@ -24,7 +24,7 @@ from ..node.clients import Clients
 from ..node.files import FileService
 from ..node.ports import PortService
 from ..node.process import Process, TemplateGone
-from ..node.protocol import Claim
+from ..node.protocol import Ceiling, Claim
 from ..node.usage import Meter
 from ..policy.capacity import shortfall
 from ..units import format_resources
@@ -37,6 +37,18 @@ from .reservation import Reservation
 
 LINGER = 600
 """How long a dead kernel's actor waits for absent clients to read its last output."""
+_FOR_RAY_INIT = environment.matching(
+    os.environ,
+    [
+        "RAY_AUTH_*",
+        "RAY_USE_TLS",
+        "RAY_TLS_*",
+        "RAY_TMPDIR",
+        "RAY_ENABLE_*",
+        "RAY_USAGE_STATS_ENABLED",
+        "RAYKERNELS_HOME",
+    ],
+)
 
 
 class Tenant:
@@ -49,6 +61,7 @@ class Tenant:
         self.cells = Cells(clients, self.resume)
         self.inside = Dispatcher()
         self.process: Process | None = None
+        self.ahead: Process | None = None
         self.meter: Meter | None = None
         self.launch: Launch | None = None
         self.reason: str | None = None
@@ -155,10 +168,7 @@ class Tenant:
         info, runtime_env = self.seat.info, self.request.runtime_env
         ours = {
             **self.grant_variables(),
-            **environment.matching(
-                os.environ, ["RAY_AUTH_*", "RAY_USE_TLS", "RAY_TLS_*", "RAY_TMPDIR", "RAY_ENABLE_*"]
-            ),
-            **environment.matching(os.environ, ["RAY_USAGE_STATS_ENABLED", "RAYKERNELS_HOME"]),
+            **_FOR_RAY_INIT,
             "RAY_ADDRESS": ray.get_runtime_context().gcs_address,
             "RAYKERNELS_NAMESPACE": info.namespace,
             "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would skip the hook
@@ -172,22 +182,35 @@ class Tenant:
         claim = Claim(str(self.scratch), launch.cwd or "", ours, theirs, self.request.kernel_name, launch.moved)
         return self.confinement.restrict(claim)
 
+    def look_ahead(self) -> None:
+        """Have a blank greeted for the next `start_process`, while something else is waited for."""
+        usable = not self.confinement.sandboxed and not self.request.kernel_name
+        if self.ahead and not (usable and self.ahead.template == self._template):
+            self.ahead.kill()
+            self.ahead = None
+        if usable and self.ahead is None:
+            self.ahead = Process(self._template, ahead=True)
+
+    async def _started(self, launch: Launch) -> Process:
+        def ceiling() -> Ceiling:
+            return self.confinement.ceiling(saving=self.frozen)
+
+        for last_try in (False, True):
+            claim, walls = self._claim(launch), self.confinement.walls(self.reservation.gpu_ids)
+            process, self.ahead = self.ahead or Process(self._template), None
+            try:
+                await process.start(claim, walls, self.cells.from_kernel, self.inside, ceiling)
+                return process
+            except TemplateGone:
+                if not last_try:
+                    info = self.seat.info
+                    self._template = await self.controller.call(TemplateFor(info.id, info.node_id or ""))
+        raise KernelDied("The kernel did not start: its template keeps crashing.")
+
     async def start_process(self, launch: Launch) -> Process:
         """Messages are held until `cells.serve` is called."""
         self.launch = launch
-        for last_try in (False, True):
-            process = Process(self.cells.from_kernel, self.inside, lambda: self.confinement.ceiling(saving=self.frozen))
-            try:
-                await process.start(
-                    self._template, self._claim(launch), self.confinement.walls(self.reservation.gpu_ids)
-                )
-                break
-            except TemplateGone:
-                if last_try:
-                    raise KernelDied("The kernel did not start: its template keeps crashing.") from None
-                self._template = await self.controller.call(
-                    TemplateFor(self.seat.info.id, self.seat.info.node_id or "")
-                )
+        process = await self._started(launch)
         if self.over.is_set():
             process.kill()
             raise KernelDied(f"The kernel ended as it started: {self.reason}.")
@@ -221,6 +244,8 @@ class Tenant:
         self._promised = None
         if self._resuming:
             self._resuming.cancel()
+        if self.ahead:
+            self.ahead.kill()
         await self.stop_process(gently=gently)
         self.reservation.release()
         self.ports.close()

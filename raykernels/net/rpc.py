@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import inspect
 import itertools
 import logging
@@ -12,7 +13,7 @@ from typing import Any, Protocol, TypeVar, get_type_hints
 from msgspec import Raw
 
 from ..errors import InvalidRequest, RayKernelsError
-from ..wire.calls import Call, Failure, Op, ProtocolError, R, Return, call_of, decode, encode, result_of
+from ..wire.calls import Call, Failure, Op, ProtocolError, R, Return, call_of, decode, decoder_of, encode, result_of
 
 log = logging.getLogger(__name__)
 F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
@@ -81,6 +82,18 @@ def handler(method: F) -> F:
     return method
 
 
+@functools.cache
+def _handlers_of(service: type) -> list[tuple[str, type, bool]]:
+    methods = inspect.getmembers(service, lambda member: hasattr(member, "handles_op"))
+    return [(name, get_type_hints(method)["op"], method.__code__.co_argcount > 2) for name, method in methods]
+
+
+def rehearse(service: type) -> None:
+    """Do now what makes the first call to such an object slow."""
+    for _, kind, _ in _handlers_of(service):
+        decoder_of(kind)
+
+
 class Dispatcher:
     """Answers calls with the `@handler` methods of some objects."""
 
@@ -90,9 +103,8 @@ class Dispatcher:
             self.add(service)
 
     def add(self, service: object) -> None:
-        for name, function in inspect.getmembers(type(service), lambda member: hasattr(member, "handles_op")):
-            kind = get_type_hints(function)["op"]
-            self._handlers[kind.__name__] = (kind, getattr(service, name), function.__code__.co_argcount > 2)
+        for name, kind, wants_asker in _handlers_of(service.__class__):
+            self._handlers[kind.__name__] = (kind, getattr(service, name), wants_asker)
 
     def __contains__(self, name: str) -> bool:
         return name in self._handlers

@@ -5,7 +5,9 @@ Ray reads only the root cgroup, so it misses a limit that systemd or Slurm set f
 
 from __future__ import annotations
 
+import functools
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -34,18 +36,28 @@ def limit(proc: Path = PROC) -> int:
 def _levels(proc: Path) -> Iterator[tuple[int, int]]:
     host = psutil.virtual_memory()
     yield host.total - host.available, host.total
-    for version, folder in _folders(proc):
-        limit_file, use_file, reclaimable = _FILES[version]
-        try:
-            stat = {key: int(value) for key, value in map(str.split, (folder / "memory.stat").read_text().splitlines())}
-            most = int((folder / limit_file).read_text())
-            # In a container the cgroups above cannot be seen, but v1 passes their limit down.
-            most = min(most, stat.get("hierarchical_memory_limit", most))
-            used = int((folder / use_file).read_text()) - sum(stat.get(key, 0) for key in reclaimable)
-        except (OSError, ValueError):  # no memory controller at this level, or its limit is "max"
-            continue
-        if most < host.total:
-            yield max(used, 0), most
+    for version, folder in _own_limited(int(time.monotonic() // 30)) if proc == PROC else _folders(proc):
+        if (level := _level(version, folder)) and level[1] < host.total:
+            yield level
+
+
+def _level(version: str, folder: Path) -> tuple[int, int] | None:
+    limit_file, use_file, reclaimable = _FILES[version]
+    try:
+        stat = {key: int(value) for key, value in map(str.split, (folder / "memory.stat").read_text().splitlines())}
+        most = int((folder / limit_file).read_text())
+        used = int((folder / use_file).read_text()) - sum(stat.get(key, 0) for key in reclaimable)
+    except (OSError, ValueError):  # no memory controller at this level, or its limit is "max"
+        return None
+    # In a container the cgroups above cannot be seen, but v1 passes their limit down.
+    return max(used, 0), min(most, stat.get("hierarchical_memory_limit", most))
+
+
+@functools.lru_cache(1)
+def _own_limited(period: int) -> list[tuple[str, Path]]:
+    """The levels that have a limit. Reading them all takes milliseconds, so it is done once in a period."""
+    total = psutil.virtual_memory().total
+    return [place for place in _folders(PROC) if (level := _level(*place)) and level[1] < total]
 
 
 def _folders(proc: Path) -> Iterator[tuple[str, Path]]:

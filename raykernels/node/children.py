@@ -86,6 +86,15 @@ def reap() -> dict[int, int]:
     return ended
 
 
+def read_proc(name: str) -> bytes:
+    """A small file below /proc."""
+    descriptor = os.open(f"/proc/{name}", os.O_RDONLY)
+    try:
+        return os.read(descriptor, 4096)
+    finally:
+        os.close(descriptor)
+
+
 def children_of(pid: int) -> list[int]:
     try:
         if not os.path.exists("/proc/thread-self/children"):
@@ -104,6 +113,22 @@ def descendants_of(pid: int) -> list[int]:
     for child in found:
         found += children_of(child)
     return found
+
+
+class Family:
+    """A process and its descendants, for one who asks often. They are sought again only once a pid was given out."""
+
+    def __init__(self, root: int) -> None:
+        self._pids = [root]
+        self._last_given = 0
+
+    def pids(self) -> list[int]:
+        last_given = 0  # as gVisor always says
+        with contextlib.suppress(OSError):
+            last_given = int(read_proc("loadavg").split()[-1])
+        if not last_given or last_given != self._last_given:
+            self._last_given, self._pids[1:] = last_given, descendants_of(self._pids[0])
+        return list(self._pids)
 
 
 def kill_children(spare: Collection[int] = ()) -> None:

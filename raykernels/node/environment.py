@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import fnmatch
+import functools
 import hashlib
 import importlib.util
 import math
 import os
+import re
 import shlex
 import shutil
 import site
 import sys
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,7 +37,13 @@ _THREADS = ("OMP", "MKL", "OPENBLAS", "NUMEXPR")
 
 
 def matching(variables: Mapping[str, str], patterns: Iterable[str]) -> dict[str, str]:
-    return {name: variables[name] for pattern in patterns for name in fnmatch.filter(variables, pattern)}
+    matches = _any_of(tuple(patterns))
+    return {name: variables[name] for name in variables if matches(name)}
+
+
+@functools.cache
+def _any_of(patterns: tuple[str, ...]) -> Callable[[str], object]:
+    return re.compile("|".join(map(fnmatch.translate, patterns)) or "(?!)").match
 
 
 def thread_variables(cpus: float) -> dict[str, str]:
@@ -126,11 +134,10 @@ def starting_folder(claim: Claim) -> str:
 
 
 def for_kernel(claim: Claim, folder: Path, defaults: Mapping[str, str] = {}) -> dict[str, str]:
-    """The whole environment of a kernel that lives in `folder`."""
+    """What a kernel that lives in `folder` has beyond this process's variables."""
     own = packages(Path(claim.scratch))
     search = [str(own.python.parent), str(Path(sys.executable).parent), *os.get_exec_path()]
     return {
-        **os.environ,
         "PATH": os.pathsep.join(dict.fromkeys(search)),
         "VIRTUAL_ENV": str(own.root),
         "TMPDIR": str(folder / "tmp"),

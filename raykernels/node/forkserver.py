@@ -17,11 +17,12 @@ import time
 
 from ..errors import IsolationUnavailable
 from . import backstop, children, keeper, kernel, protocol, sandbox
-from .protocol import Failed, Ready, Recipe, Walls
+from .protocol import Failed, Peek, Ready, Recipe, Walls
 from .sandbox import linux
 
 REFILL_DELAY = 0.15
 """Forking ahead waits this long, so that it does not compete with the first cell of the kernel just taken."""
+EXPECTED_WITHIN = 30
 WARM_SANDBOXES, WARM_FOR = 4, 3600
 
 
@@ -35,6 +36,8 @@ class Server:
         self._blanks: dict[int, tuple[Walls | None, socket.socket]] = {}
         self._asked_for: dict[Walls, float] = {}
         """The sandboxes that were last asked for, and when; the latest comes last."""
+        self._expected: list[float] = []
+        """Until when a blank is kept for each kernel that is on its way."""
         self._refill_at = 0.0
 
     def serve(self) -> None:
@@ -42,14 +45,17 @@ class Server:
         protocol.send(self._control, Ready(pid=os.getpid()))
         while True:
             wanted = self._tend()
-            timeout = max(0, self._refill_at - time.monotonic()) if wanted else 60 if self._asked_for else None
+            timeout = max(0, self._refill_at - time.monotonic()) if wanted else 60 if self._blanks else None
             watched = [self._control, self._plain, self._sandboxed, self._signals.socket]
             readable = select.select(watched, [], [], timeout)[0]
             if self._control in readable:
                 update = protocol.receive(self._control)
-                if not isinstance(update, Recipe):
+                if isinstance(update, Peek):
+                    self._expected = [*self._expected[-7:], time.monotonic() + EXPECTED_WITHIN]
+                elif isinstance(update, Recipe):
+                    self._recipe = update
+                else:
                     return
-                self._recipe = update
             if self._signals.socket in readable:
                 if self._signals.terminated():
                     return
@@ -66,7 +72,8 @@ class Server:
         """Drop the blanks that are no longer worth keeping, and say which are missing."""
         recent = list(self._asked_for.items())[-WARM_SANDBOXES:] if self._recipe.blanks else []
         self._asked_for = {walls: at for walls, at in recent if time.monotonic() < at + WARM_FOR}
-        wanted: list[Walls | None] = [*[None] * self._recipe.blanks, *self._asked_for]
+        self._expected = [until for until in self._expected if time.monotonic() < until]
+        wanted: list[Walls | None] = [*[None] * (self._recipe.blanks + len(self._expected)), *self._asked_for]
         for pid, (walls, _) in list(self._blanks.items()):
             if walls in wanted:
                 wanted.remove(walls)
@@ -113,6 +120,7 @@ class Server:
             walls = said
             self._asked_for.pop(walls, None)
             self._asked_for[walls] = time.monotonic()
+        del self._expected[:1]
         ready = (pid for pid, (its_walls, _) in self._blanks.items() if its_walls == walls)
         with self._blanks.pop(next(ready, 0) or self._fork_keeper(walls, connection))[1] as blank:
             socket.send_fds(blank, [b"!"], [connection.fileno()])

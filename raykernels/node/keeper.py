@@ -23,7 +23,7 @@ from msgspec.structs import replace
 
 from ..errors import IsolationUnavailable
 from . import backstop, children, environment, isolation, kernel, protocol, sandbox
-from .protocol import Ceiling, Claim, Exited, Failed, Interrupt, Line, Ready, Recipe, Unfit, Walls
+from .protocol import Ceiling, Claim, Exited, Failed, Interrupt, Line, Peek, Ready, Recipe, Unfit, Walls
 from .sandbox.box import Box
 
 LAST_WORDS = 2000
@@ -54,6 +54,9 @@ class Keeper:
         self._actor = socket.socket(fileno=descriptors[0])
         self._sockets.append(self._actor)
         claim = protocol.receive(self._actor)
+        if isinstance(claim, Peek):
+            protocol.send(self._actor, self._ready("", False))
+            claim = self._watch()
         if isinstance(claim, Claim):
             claim = replace(claim, cwd=environment.starting_folder(claim))
             try:
@@ -61,15 +64,15 @@ class Keeper:
             except IsolationUnavailable as error:
                 answer = Failed(str(error), unavailable=True)
             if isinstance(answer, Ready):
-                answer = self._ready(claim, answer.interrupt_by_message)
+                answer = self._ready(claim.cwd, answer.interrupt_by_message)
             if answer:
                 protocol.send(self._actor, answer)
             if isinstance(answer, Ready) and (exited := self._watch()):
                 protocol.send(self._actor, exited)
 
-    def _ready(self, claim: Claim, by_message: bool) -> Ready:
+    def _ready(self, cwd: str, by_message: bool) -> Ready:
         box, folder = self._box, str(self._folder)
-        ready = Ready(self._pid, os.getpid(), folder, str(self._home), claim.cwd, dict(self._connection), by_message)
+        ready = Ready(self._pid, os.getpid(), folder, str(self._home), cwd, dict(self._connection), by_message)
         return replace(ready, sandbox=box.info, dialer=box.dialer.getsockname() if box.dialer else "") if box else ready
 
     def _start_blank(self) -> None:
@@ -130,7 +133,7 @@ class Keeper:
         self.backstop.close()
 
     def _exec(self, claim: Claim, argv: list[str], extra: dict[str, str]) -> None:
-        variables = environment.for_kernel(claim, self._folder, extra)
+        variables = {**os.environ, **environment.for_kernel(claim, self._folder, extra)}
         if argv[0] in (sys.executable, "python", "python3", f"python3.{sys.version_info.minor}"):
             argv = [str(environment.packages(Path(claim.scratch)).python), *argv[1:]]
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
@@ -158,7 +161,7 @@ class Keeper:
         self._exec(claim, argv, spec.env)
 
     def _watch(self, pipe: socket.socket | None = None) -> Line | None:
-        """Until the kernel says something on `pipe` or exits; None if the actor goes first."""
+        """Until the kernel says something on `pipe`, exits or is claimed; None if the actor goes first."""
         watched = [self._actor, self._output, self._signals.socket, *([pipe] if pipe else [])]
         dialer = self._box and self._box.dialer
         watched += [dialer] if dialer else []
@@ -186,7 +189,7 @@ class Keeper:
                 if isinstance(order, Ceiling):
                     self.backstop.set(order)
                 elif not isinstance(order, Interrupt):
-                    return None
+                    return order
                 elif self._pid > 1:
                     os.killpg(self._pid, signal.SIGINT)
 

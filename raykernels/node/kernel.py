@@ -29,9 +29,11 @@ if __name__ == "__main__" and not getattr(sys.flags, "safe_path", False):
 
 from ipykernel.ipkernel import IPythonKernel
 from ipykernel.kernelapp import IPKernelApp
+from tornado.ioloop import IOLoop
 
 from .. import load_ipython_extension
 from . import agent, children, environment, own, protocol
+from .output import OutStream
 from .protocol import Claim, Failed, Ready, Unfit
 from .sandbox import box
 
@@ -79,6 +81,7 @@ def prepare_template(preload: Sequence[str]) -> str | None:
     global _forkable
     for name in _IMPORTED_BY_A_FIRST_CELL:
         importlib.import_module(name)
+    environment.matching({}, _READ_AT_START + (_READ_BY_NATIVE_CODE if preload else ()))  # compiled once for all
     with _noting_variables():
         problem = _import(preload)
     _forkable = threading.active_count() == 1  # a fork would lose a thread that a module has started
@@ -89,6 +92,18 @@ class Kernel(IPythonKernel):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.shell_handlers["raykernels_setenv_request"] = self._set_variables
+        self._listening = False
+
+    def start(self) -> None:
+        if not self._listening:  # a blank listens before its app starts
+            self._listening = True
+            super().start()
+
+    def finish_metadata(self, *arguments: Any) -> Any:
+        """The reply is about to go, and must not overtake the cell's output."""
+        if isinstance(sys.stdout, OutStream):
+            sys.stdout.flush(always=True)
+        return super().finish_metadata(*arguments)
 
     def should_handle(self, stream: Any, msg: dict[str, Any], idents: Any) -> bool:
         return not own.was_recalled(msg["header"]["msg_id"])
@@ -110,7 +125,11 @@ class App(IPKernelApp):
     """Stops short of running anybody's code, which `finish` does."""
 
     def init_extensions(self) -> None:
-        pass
+        assert self.shell and self.shell.extension_manager
+        load_ipython_extension(self.shell)
+        if not self.config.get("StoreMagics"):  # which may have it restore variables
+            self.default_extensions.remove("storemagic")
+            self.shell.extension_manager.load_extension("storemagic")
 
     def init_code(self) -> None:
         pass
@@ -119,11 +138,17 @@ class App(IPKernelApp):
         self.parent_handle = 1  # silences the advice about Ctrl-C, and is too late to start a poller
         super().log_connection_info()
 
+    def serve_until(self, pipe: socket.socket) -> None:
+        """Answer an actor that greets us ahead. The loop then stops, for startup files may run one of their own."""
+        loop = IOLoop.current()
+        self.kernel.start()
+        loop.add_handler(pipe, lambda *_: loop.stop(), IOLoop.READ)
+        loop.start()
+        loop.remove_handler(pipe)
+
     def finish(self) -> None:
-        assert self.shell
         box.adapt(self.kernel)
         agent.install(self.kernel)
-        load_ipython_extension(self.shell)
         super().init_extensions()
         super().init_code()
 
@@ -135,7 +160,7 @@ class App(IPKernelApp):
 
 def _initialise(folder: Path) -> App:
     sys.argv = [str(Path(sys.modules["ipykernel"].__path__[0] + "_launcher.py")), "-f", str(folder / CONNECTION_FILE)]
-    app = App.instance(kernel_class=Kernel)
+    app = App.instance(kernel_class=Kernel, outstream_class=f"{OutStream.__module__}.OutStream")
     # The history file would be shared by every user of the node.
     app.initialize([*sys.argv[1:], "--HistoryManager.hist_file=:memory:"])
     return app
@@ -203,9 +228,11 @@ def run(pipe: socket.socket, folder: Path, preload: Sequence[str], *, forked: bo
     assert app.shell
     stamp = app.config_stamp()
     # Once through the slow first time of what every cell does.
-    app.shell.transform_cell("0")
+    app.shell.run_cell("0", silent=True)
     app.shell.display_formatter.format(0)
     gc.freeze()
+    if forked:
+        app.serve_until(pipe)
     claim = protocol.receive(pipe)
     if not isinstance(claim, Claim):
         return

@@ -11,6 +11,8 @@ from collections.abc import Iterator
 
 import psutil
 
+from .children import Family, children_of, read_proc
+
 
 class Pause:
     """A stopped process. Linux itself continues it if this one dies, however that comes about.
@@ -44,14 +46,9 @@ class Pause:
 def family(root: psutil.Process) -> Iterator[psutil.Process]:
     """A process and its descendants. Each is asked for its children after it has been yielded, and perhaps stopped."""
     yield root
-    with contextlib.suppress(psutil.Error):
-        if os.path.exists("/proc/thread-self/children"):  # far cheaper than psutil's scan of every process
-            children = [int(pid) for text in _of_threads(root.pid, "children").values() for pid in text.split()]
-        else:
-            children = [child.pid for child in root.children()]
-        for pid in children:
-            with contextlib.suppress(psutil.Error):
-                yield from family(psutil.Process(pid))
+    for pid in children_of(root.pid):
+        with contextlib.suppress(psutil.Error):
+            yield from family(psutil.Process(pid))
 
 
 def pause_family(root: psutil.Process) -> list[Pause]:
@@ -83,7 +80,7 @@ class CpuMeter:
     """Reads the scheduler's own account of a family. Where there is none (macOS, gVisor), it reads zero."""
 
     def __init__(self, root: psutil.Process) -> None:
-        self._root = root
+        self._family = Family(root.pid)
         self._seen, self._at = self._sample(), time.monotonic()
 
     def read(self) -> tuple[float, float]:
@@ -101,8 +98,8 @@ class CpuMeter:
     def _sample(self) -> dict[int, tuple[int, int]]:
         return {
             thread: (int(fields[0]), int(fields[1]))
-            for process in family(self._root)
-            for thread, text in _of_threads(process.pid, "schedstat").items()
+            for pid in self._family.pids()
+            for thread, text in _of_threads(pid, "schedstat").items()
             if (fields := text.split())
         }
 
@@ -111,6 +108,6 @@ def _of_threads(pid: int, name: str) -> dict[int, bytes]:
     texts = {}
     with contextlib.suppress(OSError):
         for thread in os.listdir(f"/proc/{pid}/task"):
-            with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{thread}/{name}", "rb", buffering=0) as file:
-                texts[int(thread)] = file.read()
+            with contextlib.suppress(OSError):
+                texts[int(thread)] = read_proc(f"{pid}/task/{thread}/{name}")
     return texts

@@ -25,7 +25,7 @@ from ..wire.journal import Part
 from ..wire.jupyter import CONTENT, HEADER, PARENT, Message, Signer
 from ..wire.session import Channel
 from . import backstop, own, protocol
-from .protocol import Ceiling, Claim, Exited, Failed, Interrupt, Ready, Walls
+from .protocol import Ceiling, Claim, Exited, Failed, Interrupt, Peek, Ready, Walls
 
 ANSWER_WITHIN = 120
 EXIT_WITHIN = 2
@@ -36,8 +36,8 @@ OnMessage = Callable[[Channel, str, Message], None]
 """Called with the channel, the client that a reply is for, and the message."""
 
 
-class TemplateGone(Exception):
-    pass
+class TemplateGone(KernelDied):
+    """Or the blank that it gave us is. Nothing of the user's has run."""
 
 
 def describe_exit(exited: protocol.Line | None) -> str:
@@ -56,10 +56,24 @@ def describe_exit(exited: protocol.Line | None) -> str:
     return f"{reason}; its last words were {last[0][-300:]!r}" if last and exited.code else reason
 
 
+async def _next_line(reader: asyncio.StreamReader) -> protocol.Line | None:
+    with contextlib.suppress(OSError):
+        if line := await reader.readline():
+            return protocol.parse(line)
+    return None
+
+
 class Process:
-    def __init__(self, on_message: OnMessage, inside: Dispatcher, ceiling: Callable[[], Ceiling] = Ceiling) -> None:
-        self._on_message, self._inside = on_message, inside
-        self._ceiling, self._ceiling_set = ceiling, Ceiling()
+    """With `ahead`, it takes a blank from the template and greets it now, which leaves `start` only the claim."""
+
+    def __init__(self, template: str, *, ahead: bool = False) -> None:
+        self.template = template
+        self._on_message: OnMessage = lambda channel, client, message: None
+        self._inside = Dispatcher()
+        self._ceiling: Callable[[], Ceiling] = Ceiling
+        self._ceiling_set = Ceiling()
+        self._answers: asyncio.Queue[protocol.Line | None] = asyncio.Queue()
+        self._killed = False
         self._pinned: list[int] = []
         self._own_calls = 0
         self._author = new_author()
@@ -74,38 +88,68 @@ class Process:
         self.ready = Ready()
         self.info: dict[str, Any] = {}
         """Its kernel_info_reply."""
+        self._greeted = spawn(self._greet_blank()) if ahead else None
 
-    async def start(self, template: str, claim: Claim, walls: Walls | None = None) -> None:
+    async def start(
+        self,
+        claim: Claim,
+        walls: Walls | None,
+        on_message: OnMessage,
+        inside: Dispatcher,
+        ceiling: Callable[[], Ceiling],
+    ) -> None:
         """Returns once the kernel answers."""
         try:
-            reader, self._writer = await asyncio.open_unix_connection(template + protocol.SANDBOXED * bool(walls))
-            self._writer.write((protocol.line(walls) if walls else b"") + protocol.line(claim))
-            if walls:  # its start already runs its user's code, from .pth files
-                self.follow_limits()
-            line = await (asyncio.wait_for(reader.readline(), ANSWER_WITHIN) if walls else reader.readline())
-            answer = protocol.parse(line) if line else None
-        except asyncio.TimeoutError:
-            self.kill()
-            raise KernelDied(f"The kernel did not start within {ANSWER_WITHIN}s.") from None
-        except OSError:
-            answer = None
-        if not isinstance(answer, Ready):
-            self.kill()
-            if answer is None:
-                raise TemplateGone
-            if isinstance(answer, Failed):
-                raise (IsolationUnavailable if answer.unavailable else InvalidRequest)(answer.reason)
-            raise KernelDied(f"The kernel did not start: {describe_exit(answer)}.")
-        self.ready = answer
-        spawn(self._watch(reader))
-        try:
-            self._server = await asyncio.start_unix_server(self._serve_inside, f"{answer.folder}/{own.SOCKET}")
-            await asyncio.wait_for(self._greet(), ANSWER_WITHIN)
+            blank = await self._greeted if self._greeted else None
+            if blank is None:
+                await self._reach(walls)
+            self._on_message, self._inside, self._ceiling = on_message, inside, ceiling
+            self._say(claim)
+            self.follow_limits()  # its start already runs its user's code
+            await asyncio.wait_for(self._become_ready(), ANSWER_WITHIN if walls else None)
+            self._server = await asyncio.start_unix_server(self._serve_inside, f"{self.ready.folder}/{own.SOCKET}")
+            if self.ready.connection != blank:  # else it has been greeted
+                await asyncio.wait_for(self._greet(), ANSWER_WITHIN)
         except BaseException as error:
             self.kill()
             if isinstance(error, asyncio.TimeoutError):
-                raise KernelDied(f"The kernel started, but did not answer within {ANSWER_WITHIN}s.") from None
+                raise KernelDied(f"The kernel did not answer within {ANSWER_WITHIN}s of its start.") from None
             raise
+
+    async def _reach(self, walls: Walls | None) -> None:
+        try:
+            reader, self._writer = await asyncio.open_unix_connection(self.template + protocol.SANDBOXED * bool(walls))
+        except OSError:
+            raise TemplateGone from None
+        spawn(self._watch(reader))
+        if self._killed:
+            self._writer.close()
+        elif walls:
+            self._say(walls)
+
+    def _say(self, line: protocol.Line) -> None:
+        if self._writer and not self._killed and not self._writer.is_closing():
+            self._writer.write(protocol.line(line))
+
+    async def _become_ready(self) -> None:
+        if (answer := await self._answers.get()) is None:
+            raise TemplateGone
+        if isinstance(answer, Failed):
+            raise (IsolationUnavailable if answer.unavailable else InvalidRequest)(answer.reason)
+        if not isinstance(answer, Ready):
+            raise KernelDied(f"The kernel did not start: {describe_exit(answer)}.")
+
+    async def _greet_blank(self) -> dict[str, Any]:
+        """Returns its connection. Should the claim need a new interpreter, that will have another."""
+        await self._reach(None)
+        self._say(Peek())
+        await self._become_ready()
+        try:
+            await asyncio.wait_for(self._greet(), ANSWER_WITHIN)
+            await self.ask("execute_request", {"code": "0", "silent": True})  # the first time of everything is slow
+        except (KernelDied, asyncio.TimeoutError):
+            raise TemplateGone from None
+        return self.ready.connection
 
     async def _pin(self, path: str) -> str:
         """A name for the socket at `path` that a sandbox cannot turn into a link to somebody else's."""
@@ -120,6 +164,9 @@ class Process:
 
     async def _connect(self) -> None:
         connection = self.ready.connection
+        self._subscribed.clear()
+        while self._streams:
+            self._streams.popitem()[1].close()
         self._signer = Signer(connection["key"].encode())
         identity = uuid.uuid4().hex.encode()  # shell and stdin must share one
         for channel in (Channel.IOPUB, Channel.STDIN, Channel.CONTROL, Channel.SHELL):
@@ -161,10 +208,9 @@ class Process:
 
     def follow_limits(self) -> None:
         """Before each message too, so that a cell never runs under the limit that it had before a resize."""
-        if (ceiling := self._ceiling()) != self._ceiling_set and self._writer:
+        if (ceiling := self._ceiling()) != self._ceiling_set:
             self._ceiling_set = ceiling
-            with contextlib.suppress(RuntimeError):  # it is being killed
-                self._writer.write(protocol.line(ceiling))
+            self._say(ceiling)
 
     async def ask(self, msg_type: str, content: dict[str, Any]) -> dict[str, Any]:
         """A request of our own, which clients do not see. It waits behind the cells before it."""
@@ -183,8 +229,8 @@ class Process:
     def interrupt(self) -> None:
         if self.ready.interrupt_by_message:
             self.send(Channel.CONTROL, _OURS.decode(), self._author.write("interrupt_request", {}))
-        elif self._writer and not self.exited.done():
-            self._writer.write(protocol.line(Interrupt()))
+        else:
+            self._say(Interrupt())
 
     async def stop(self, *, busy: bool, gently: bool) -> None:
         """Wait until it is gone. `gently` gives it a moment to run its exit handlers and flush its files."""
@@ -197,16 +243,18 @@ class Process:
         await within(10, self._gone)
 
     def kill(self) -> None:
+        self._killed = True
         if self._writer and not self._writer.is_closing():
             # Only our half is closed: the keeper closes its own when the last process has gone.
             with contextlib.suppress(OSError):
                 (self._writer.write_eof if self.ready.pid else self._writer.close)()
 
     async def _watch(self, reader: asyncio.StreamReader) -> None:
-        line = b""
-        with contextlib.suppress(OSError):
-            line = await reader.readline()
-        if line and b'"code":0' not in line:
+        while isinstance(said := await _next_line(reader), Ready):
+            self.ready = said
+            self._answers.put_nowait(said)
+        self._answers.put_nowait(said)
+        if isinstance(said, Exited) and said.code:
             await asyncio.sleep(0.02)  # its last output may still be in ZMQ's hands
         for stream in self._streams.values():
             stream.drain()
@@ -217,10 +265,10 @@ class Process:
         # ZMQ may dial once more as it closes, and by then the number must not be another file's.
         for descriptor in self._pinned:
             asyncio.get_running_loop().call_later(1, os.close, descriptor)
-        if not line:
+        if said is None and self.ready.home:
             await asyncio.to_thread(shutil.rmtree, self.ready.home, ignore_errors=True)
             asyncio.get_running_loop().call_later(0.5, backstop.remove, os.path.basename(self.ready.home))
-        self.exited.set_result(describe_exit(protocol.parse(line) if line else None))
+        self.exited.set_result(describe_exit(said))
         self._gone.set()
 
     async def _serve_inside(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

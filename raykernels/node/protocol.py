@@ -54,6 +54,13 @@ class Ceiling(Struct, frozen=True, tag=True):
     processes: int = 0
 
 
+class Peek(Struct, frozen=True, tag=True):
+    """May come before the Claim. The answer is a Ready for the blank, so that it can be greeted ahead.
+
+    Said to a template, it asks for one more blank, soon to be taken.
+    """
+
+
 class Claim(Struct, frozen=True, tag=True):
     """Makes a blank kernel somebody's."""
 
@@ -105,7 +112,7 @@ class Exited(Struct, frozen=True, tag=True):
     """Of memory, if its cgroup stopped it."""
 
 
-Line = Recipe | Walls | Ceiling | Claim | Ready | Unfit | Failed | Interrupt | Exited
+Line = Recipe | Walls | Ceiling | Peek | Claim | Ready | Unfit | Failed | Interrupt | Exited
 parse = msgspec.json.Decoder(Line).decode
 
 

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from ..errors import InvalidRequest
 from . import environment, protocol
-from .protocol import Failed, Ready, Recipe
+from .protocol import Failed, Peek, Ready, Recipe
 
 
 class Template:
@@ -55,3 +55,6 @@ class Template:
         if blanks != self._recipe.blanks:
             self._recipe = replace(self._recipe, blanks=blanks)
             protocol.send(self._control, self._recipe)
+
+    def expect(self) -> None:
+        protocol.send(self._control, Peek())

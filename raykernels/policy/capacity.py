@@ -131,6 +131,11 @@ def to_park(node: Node, cpus: float, kernels: Sequence[KernelInfo], now: float) 
     return chosen if cpus <= EPSILON else []
 
 
+def filled_by_batch(node: Node) -> bool:
+    """Whether a kernel with one CPU would fit there only by borrowing."""
+    return node.free.get("CPU", 0) < 1 <= node.unheld.get("CPU", 0)
+
+
 def can_make_room(node: Node, want: Resources, borrowable: float, evictable: Mapping[str, float]) -> bool:
     """Whether what batch work would yield makes up for what is not free."""
     yielded = {**evictable, "CPU": borrowable - sum(node.borrowed.values())}

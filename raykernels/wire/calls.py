@@ -65,13 +65,13 @@ encode = msgspec.msgpack.Encoder(enc_hook=encode_value).encode
 
 def decode(data: bytes | bytearray | memoryview | Raw, kind: Any) -> Any:
     try:
-        return _decoder(kind).decode(data)
+        return decoder_of(kind).decode(data)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ProtocolError(f"a malformed message: {error}") from None
 
 
 @functools.cache
-def _decoder(kind: Any) -> msgspec.msgpack.Decoder[Any]:
+def decoder_of(kind: Any) -> msgspec.msgpack.Decoder[Any]:
     return msgspec.msgpack.Decoder(kind, dec_hook=decode_value)
 
 

@@ -27,6 +27,8 @@ _MAX_HEADER = 2**20
 _MAX_RUNS = 10_000
 _WINDOW_LOG = 22
 _SAMPLE = 2048
+_PLAIN_FIRST = 3072
+"""A compressor takes a millisecond and a megabyte to set up, and some channels never carry more than this."""
 _VIEW_FROM = 64 * 1024
 
 _BASE64, _CONTINUES = 2, 1
@@ -60,6 +62,7 @@ class Writer:
         self.queued = 0
         self._queue: deque[tuple[Part, bool]] = deque()
         self._compressor: zstd.ZstdCompressor | None = None
+        self._taken = 0
 
     def add(self, parts: Sequence[Part], dropped: int = 0) -> None:
         segments = list(_segments(parts))
@@ -83,6 +86,9 @@ class Writer:
             size += len(data)
         self.queued -= size
         piece = taken[0] if len(taken) == 1 else b"".join(taken)
+        self._taken += size
+        if self._taken <= _PLAIN_FIRST:
+            return piece, False, size
         if large and len(zstd.compress(piece[-_SAMPLE:], 1)) > 0.97 * _SAMPLE:
             return piece, False, size
         if self._compressor is None:

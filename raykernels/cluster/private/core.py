@@ -41,6 +41,17 @@ def offer_package(uri: str, data: bytes) -> None:
         packaging.upload_package_to_gcs(uri, data)
 
 
+def skip_serializers_of_libraries() -> None:
+    """For a worker that exchanges only bytes, before it has serialized anything.
+
+    Ray would import pydantic, starlette, pyarrow and numpy, where they are installed: a third of a worker's start,
+    and half of its memory.
+    """
+    from ray.util import serialization_addons
+
+    serialization_addons.apply = lambda context: None
+
+
 def client_address() -> str | None:
     """The `ray://` address that this process is connected to, if it is."""
     from ray.util.client import ray as client

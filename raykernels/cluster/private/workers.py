@@ -7,17 +7,13 @@ import re
 import time
 from typing import Any
 
-import grpc
 import psutil
 import ray
 from ray._common.network_utils import build_address
 from ray._private import state
-from ray._private.grpc_utils import init_grpc_channel
 from ray._private.utils import publish_error_to_driver
-from ray.core.generated import node_manager_pb2_grpc
 from ray.core.generated.common_pb2 import WORKER  # type: ignore[attr-defined]
 from ray.core.generated.gcs_pb2 import ActorTableData  # type: ignore[attr-defined]
-from ray.core.generated.node_manager_pb2 import GetNodeStatsRequest  # type: ignore[attr-defined]
 from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
 from ...errors import RayKernelsError
@@ -34,6 +30,10 @@ class Raylet:
     """The raylet of the calling process. Its methods block."""
 
     def __init__(self) -> None:
+        # Not above: a kernel actor imports this module when it first borrows, in the middle of a user's cell.
+        from ray._private.grpc_utils import init_grpc_channel
+        from ray.core.generated import node_manager_pb2_grpc
+
         self._node_id = ray.get_runtime_context().get_node_id()
         node = next(node for node in ray.nodes() if node["NodeID"] == self._node_id)
         channel = init_grpc_channel(
@@ -43,6 +43,9 @@ class Raylet:
 
     def workers(self) -> dict[int, tuple[Worker, psutil.Process]]:
         """Those that hold resources, by pid. The raylet asks each one, so none may be stopped."""
+        import grpc
+        from ray.core.generated.node_manager_pb2 import GetNodeStatsRequest  # type: ignore[attr-defined]
+
         try:
             request = GetNodeStatsRequest(include_memory_info=False)
             reply = self._stub.GetNodeStats(request, timeout=_TIMEOUT)
