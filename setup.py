@@ -10,7 +10,7 @@ extras = {
     "lab": ["jupyterlab>=4.2", "nbclient>=0.10"],
     "gateway": ["jupyter_server>=2.14", "jupyterhub>=5"],
     "kuberay": ["lightkube>=1.0", "PyYAML>=6"],
-    "bench": ["matplotlib>=3.7", "websocket-client"],
+    "bench": ["matplotlib>=3.9", "websocket-client"],
 }
 extras["test"] = [
     *(package for packages in extras.values() for package in packages),
@@ -27,6 +27,7 @@ extras["test"] = [
     "pytest-timeout",
     "pytest-xdist",
     "tqdm",
+    "uv",
 ]
 extras["lint"] = ["import-linter", "mypy", "ruff", "types-psutil", "types-PyYAML"]
 
@@ -41,13 +42,13 @@ setup(
     packages=find_packages(include=["raykernels", "raykernels.*"]),
     package_data={"raykernels": ["py.typed"]},
     install_requires=[
-        "ray[default,client]>=2.61",
+        "ray[default,client]>=2.60",
         "backports.zstd>=1.0; python_version < '3.14'",
         "click>=8.1",
         "cloudpickle>=3.0",
         "filelock>=3.12",
         "inotify_simple>=1.3; sys_platform == 'linux'",
-        "ipykernel>=7.4",
+        "ipykernel>=7.3",
         "jupyter_client>=8.10",
         "msgspec>=0.19",
         "pathspec>=0.12",

@@ -3,7 +3,7 @@ import shutil
 import tempfile
 
 import pytest
-from support import RayCluster
+from support import RayCluster, thin_python
 
 import raykernels
 
@@ -40,7 +40,7 @@ def cluster():
     """A head without CPUs, `a` (4 CPUs, 2 GPUs, 2 of `widget`) and `b` (4 CPUs). Its kernels never park."""
     with RayCluster(cpus=0) as shared:
         shared.add_node("a", 4, gpus=2, resources={"widget": 2})
-        shared.add_node("b", 4)
+        shared.add_node("b", 4, python=thin_python(shared.folder / "thin"))
         shared.up(SHARED_CONFIG)
         os.environ["RAYKERNELS_CLUSTER"] = shared.address
         yield shared

@@ -6,12 +6,14 @@ import json
 import os
 import shutil
 import signal
+import site
 import socket
 import subprocess
 import sys
 import tempfile
 import textwrap
 import time
+import venv
 from pathlib import Path
 
 import psutil
@@ -86,6 +88,14 @@ def value(kernel, expression):
     return json.loads(kernel.execute(code, timeout=120).raise_for_error().stdout.splitlines()[-1])
 
 
+def thin_python(folder):
+    """An interpreter that sees our packages from an empty environment, for Ray copies the one that it runs in."""
+    venv.create(folder, symlinks=True)
+    sites = "".join(f"import site; site.addsitedir({place!r})\n" for place in site.getsitepackages())
+    next(folder.glob("lib/*/site-packages")).joinpath("outer.pth").write_text(sites)
+    return str(folder / "bin/python")
+
+
 class Threads(concurrent.futures.ThreadPoolExecutor):
     """Does not wait for its work when a test has failed, since that work may never end."""
 
@@ -144,14 +154,33 @@ class RayCluster:
             raise
 
     def add_node(self, name, cpus=2, *, arguments=(), **options):
-        """Options: gpus, memory, resources, labels, env, `prefix` (a command to run it under), more `arguments`."""
+        """Options: gpus, memory, resources, labels, env, `python`, `prefix` (to run it under), `arguments`."""
         return self._start(name, cpus, arguments=[f"--address={self.address}", *arguments], **options)
 
     def _start(
-        self, name, cpus, *, arguments, gpus=0, memory=4 * 2**30, resources=None, labels=None, env=None, prefix=()
+        self,
+        name,
+        cpus,
+        *,
+        arguments,
+        gpus=0,
+        memory=4 * 2**30,
+        resources=None,
+        labels=None,
+        env=None,
+        prefix=(),
+        python=sys.executable,
     ):
         labels = ",".join(f"{key}={label}" for key, label in {"name": name, **(labels or {})}.items())
-        command = [*prefix, *RAY, "start", "--block", "--disable-usage-stats", "--node-ip-address=127.0.0.1"]
+        command = [
+            *prefix,
+            python,
+            *RAY[1:],
+            "start",
+            "--block",
+            "--disable-usage-stats",
+            "--node-ip-address=127.0.0.1",
+        ]
         command += [f"--num-cpus={cpus}", f"--num-gpus={gpus}", f"--memory={memory}", f"--labels={labels}"]
         command += [f"--resources={json.dumps(resources or {})}", f"--object-store-memory={200 * 2**20}"]
         command += [

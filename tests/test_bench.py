@@ -70,7 +70,9 @@ def test_bandwidth_sees_the_bytes_of_both_sides(bench, monkeypatch):
 
 def test_starts_leave_a_users_config_alone(bench, monkeypatch):
     monkeypatch.setattr(bench, "has", lambda *_: False)
-    assert [row.ours.label for row in start.measure(bench)] == ["raykernels", "provisioner", "argv", "raykernels"]
+    assert [row.ours.label for row in start.measure(bench)] == [
+        *("raykernels", "jupyter_client", "provisioner", "argv", "argv", "raykernels")
+    ]
     assert "no spare: left out" in bench.notes[0]
     with pytest.raises(raykernels.InvalidRequest, match="--address embedded"), bench.configured(Config()):
         pass

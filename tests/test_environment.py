@@ -66,7 +66,9 @@ def test_a_preloaded_module_sees_this_kernels_variables_and_threads(start, tmp_p
 def test_startup_files_run_in_the_first_kernel_and_after_a_restart(start):
     folder = Path(os.environ["IPYTHONDIR"], "profile_default/startup")
     folder.mkdir(parents=True, exist_ok=True)
-    (file := folder / "names.py").write_text("import os; greeting = os.environ.get('GREETING')")
+    (file := folder / "names.py").write_text(
+        "import asyncio, os; greeting = asyncio.run(asyncio.sleep(0, os.environ.get('GREETING')))"
+    )
     try:
         kernel = start(env={"GREETING": "hello"})
         assert kernel.execute("greeting").text == "'hello'"
@@ -98,6 +100,11 @@ def test_working_dir_and_py_modules_come_from_this_machine(start, tmp_path):
 def test_pip_in_a_runtime_env(start, tmp_path):
     pip = {"packages": [str(wheel(tmp_path, "brought"))], "pip_install_options": ["--no-index"]}
     assert value(start(runtime_env={"pip": pip}, **NODE), "__import__('brought').VERSION") == "1.0"
+
+
+def test_uv_in_a_runtime_env(start, tmp_path):
+    uv = {"packages": [str(wheel(tmp_path, "fetched"))], "uv_pip_install_options": ["--offline"], "uv_check": False}
+    assert value(start(runtime_env={"uv": uv}, **NODE), "__import__('fetched').VERSION") == "1.0"
 
 
 def test_pip_installs_for_the_namespace_alone(start, tmp_path):
@@ -137,6 +144,30 @@ def test_ray_inside_a_kernel(cluster, start):
     assert kernel.execute("kept").text == "1"
     kernel.close()
     until(lambda: cluster.free("CPU") == 8)
+
+
+def test_our_actors_leave_out_libraries_that_a_users_task_still_gets(cluster, start):
+    def has_arrow(pid):
+        return "libarrow" in Path(f"/proc/{pid}/maps").read_text()
+
+    assert not any(has_arrow(cluster.pid_of(name)) for name in ("controller", "relay", start(**NODE).actor_name))
+    task = "ray.remote(lambda: __import__('raykernels.cluster.actors') and os.getpid())"
+    assert has_arrow(cluster.ray(f"ray.get({task}.remote())"))
+
+
+def test_a_greeted_blank_shows_no_trace_of_it_and_one_that_died_is_replaced(start):
+    kernel = start(**NODE)
+    first = kernel.execute("print(In, Out); 7")
+    assert (first.execution_count, first.stdout, first.text) == (1, "['', 'print(In, Out); 7'] {}\n", "7")
+    ours = psutil.Process(kernel.info().pid)
+
+    def blanks():
+        return [blank for keeper in ours.parent().parent().children() for blank in keeper.children() if blank != ours]
+
+    for blank in until(lambda: len(found := blanks()) == 4 and found, what="one for each spare, two for restarts"):
+        blank.kill()
+    kernel.restart()
+    assert kernel.execute("1").ok and start(**NODE).execute("1").ok
 
 
 def test_a_kernel_survives_its_templates_crash(start):

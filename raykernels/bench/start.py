@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping
@@ -31,6 +33,7 @@ from .harness import (
 
 PRELOAD = ("pandas", "matplotlib.pyplot")
 IMPORTS = f"import {', '.join(PRELOAD)}"
+_FLOOR = "Python, asyncio and zmq alone"
 
 Begin = Callable[[contextlib.ExitStack], Kernel | Mapping[str, Any] | str]
 """Asks for a kernel, leaves its end to the stack, and gives its handle or its connection."""
@@ -94,12 +97,23 @@ def _warm(bench: Bench) -> list[Row]:
             LOCAL: local,
         }
         found = _compare(bench, "Warm starts", ways)
+    floor = bench.interleave("Imports", {_FLOOR: _bare_imports})[_FLOOR]
     return [
         times_less("Warm start", "ms", found[OURS], found[LOCAL], target="25 or more"),
         times_less("Warm start, with a new Jupyter client", "ms", found["jupyter_client"], found[LOCAL]),
         times_less("Start by kernelspec, provisioner", "ms", found["provisioner"], found[LOCAL], target="10 or more"),
         times_less("Start by kernelspec, argv", "ms", found["argv"], found[LOCAL], target="4 or more"),
+        times_as_much("Start by kernelspec, argv", "ms", found["argv"], floor),
     ]
+
+
+def _bare_imports() -> float:
+    """What any launcher on asyncio and ZMQ must do before it can even ask for a kernel."""
+    settle(5)
+    with subprocess.Popen([sys.executable, "-c", "import asyncio, zmq; print()"], stdout=subprocess.PIPE) as python:
+        began = time.perf_counter()
+        assert python.stdout and python.stdout.readline()
+        return (time.perf_counter() - began) * 1000
 
 
 def _restart(bench: Bench) -> Row:

@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
 
-import ray
 from msgspec.structs import replace
 
 from ..errors import AccessDenied, ClusterUnreachable, KernelDied, RayKernelsError
@@ -42,15 +41,13 @@ from .ops import (
     Update,
     WhereIsRelay,
 )
-from .private import core
 from .tenant import Tenant
 from .watch import Watch
 
 
 class KernelActor(actors.Served):
-    def __init__(self) -> None:
-        core.skip_serializers_of_libraries()
-        self._name = name = ray.get_runtime_context().get_actor_name() or ""
+    def __init__(self, name: str) -> None:
+        self._name = name
         self._ahead: Process | None = None
         self._tenant: Tenant | None = None
         self._door: Door | None = None

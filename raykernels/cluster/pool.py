@@ -84,7 +84,7 @@ class Pool:
         async def start() -> None:
             name = f"kernel-{uuid.uuid4().hex[:12]}"
             try:
-                spare = Handle(name, await asyncio.to_thread(actors.create, KernelActor, name, node_id))
+                spare = Handle(name, await asyncio.to_thread(actors.create, KernelActor, name, node_id, name))
                 try:
                     await spare.call(Join(await self._relay.call(WhereIsRelay(actor=True))))
                 except RayKernelsError:

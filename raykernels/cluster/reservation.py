@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,6 +23,7 @@ from ..model import Resources
 from ..net.rpc import spawn
 from . import actors, holds
 
+log = logging.getLogger(__name__)
 _REFUSED = ("NO_RESOURCES", "INFEASIBLE", "FAILED_TO_COMMIT_RESOURCES")
 EVICT_WITHIN = 60
 
@@ -157,6 +159,8 @@ class Reservation:
                 part.release()
                 part.release, part.group = win.result().release, None
             else:
+                if racers[-1].done() and (error := racers[-1].exception()):
+                    log.warning("The kernel's CPUs could not be won ahead of Ray's queue: %r", error)
                 await asyncio.wait([ready])
         finally:
             for racer in racers[1:]:

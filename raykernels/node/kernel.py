@@ -6,6 +6,7 @@ be done the blank declares itself unfit, and the keeper starts this module in a 
 
 from __future__ import annotations
 
+import asyncio
 import atexit
 import contextlib
 import gc
@@ -149,8 +150,10 @@ class App(IPKernelApp):
     def finish(self) -> None:
         box.adapt(self.kernel)
         agent.install(self.kernel)
+        loop = asyncio.get_event_loop()
         super().init_extensions()
         super().init_code()
+        asyncio.set_event_loop(loop)  # `asyncio.run` in a startup file would leave none
 
     def config_stamp(self) -> list[tuple[Path, int]]:
         assert self.profile_dir

@@ -41,15 +41,17 @@ def offer_package(uri: str, data: bytes) -> None:
         packaging.upload_package_to_gcs(uri, data)
 
 
-def skip_serializers_of_libraries() -> None:
-    """For a worker that exchanges only bytes, before it has serialized anything.
+def lighten_if_our_actor() -> None:
+    """Call this as an actor's class is imported, which is before Ray reads its arguments.
 
-    Ray would import pydantic, starlette, pyarrow and numpy, where they are installed: a third of a worker's start,
-    and half of its memory.
+    To register their serializers, Ray would import pydantic, starlette, pyarrow and numpy where they are installed:
+    a third of a worker's start, and half of its memory. Our actors exchange none of their objects.
     """
     from ray.util import serialization_addons
 
-    serialization_addons.apply = lambda context: None
+    worker = ray._private.worker.global_worker
+    if worker.mode == ray.WORKER_MODE and worker.current_task_function_name.startswith("raykernels.cluster."):
+        serialization_addons.apply = lambda context: None
 
 
 def client_address() -> str | None:
