@@ -21,11 +21,8 @@ from ..model import RAY_NAMESPACE
 from ..net.rpc import Dispatcher
 from ..wire.calls import Call, Failure, Op, R, Return, call_of, decode, encode, result_of
 from .ops import SERVICE, Asker
-from .private import core
 
 CONTROLLER, RELAY = "controller", "relay"
-
-core.lighten_if_our_actor()
 
 
 @functools.cache

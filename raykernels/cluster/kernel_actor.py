@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import Awaitable, Callable
 
 from msgspec.structs import replace
@@ -44,6 +45,8 @@ from .ops import (
 from .tenant import Tenant
 from .watch import Watch
 
+_store_warning = functools.cache(shm.store_warning)
+
 
 class KernelActor(actors.Served):
     def __init__(self, name: str) -> None:
@@ -56,13 +59,13 @@ class KernelActor(actors.Served):
         self._link = Dispatcher()
         self._clients = Clients(name, self._link)
         self.dispatcher = Dispatcher(self)
-        self._warning = shm.store_warning()
         actors.run_ahead_of_batch()
 
     @handler
     async def join(self, op: Join) -> None:
         self._door = op.door
         spawn(self._clients.stay_connected(self._dial))
+        asyncio.get_running_loop().call_later(0.002, _store_warning)  # while the relay answers
         if not await within(30, self._clients.connected):
             raise ClusterUnreachable(
                 f"A node cannot reach the relay at {op.door.address}. Open that port between the nodes."
@@ -106,7 +109,7 @@ class KernelActor(actors.Served):
         self._tenant, self._ahead = tenant, None
         self.dispatcher.add(Orders(tenant))
         self.dispatcher.add(Handover(tenant))
-        for part in (Requests(tenant, self._warning), tenant.files, tenant.ports):
+        for part in (Requests(tenant), tenant.files, tenant.ports):
             self._link.add(part)
         tenant.inside.add(OwnRequests(tenant))
         if not op.restoring:
@@ -212,17 +215,13 @@ class Described:
 class Requests(Described):
     """From clients, over the link."""
 
-    def __init__(self, tenant: Tenant, warning: str | None) -> None:
-        super().__init__(tenant)
-        self._warning = warning
-
     @handler
     async def launch(self, op: Launch) -> KernelInfo:
         async with self._tenant.lock:
             if self._tenant.launch is not None:
                 return self._tenant.info()
-            if self._warning:
-                self._tenant.notice(self._warning)
+            if warning := _store_warning():
+                self._tenant.notice(warning)
             return await self._launch(op, "Started.")
 
     @handler

@@ -144,16 +144,16 @@ class Placer:
         self, key: str, request: Request, seat: Callable[[Node], Seat], say: Callable[[str], None], *, restoring: bool
     ) -> Seated:
         """An actor that holds the request's resources, which are counted under `key`."""
-        began, crashes = time.time(), 0
+        began, crashes, environment = time.time(), 0, environment_of(request)
         waiter = _Waiter(Ticket(key, request.namespace, request.resources, request.label_selector, began), say)
         while True:
             spot = await self._wait(waiter, request, began + request.timeout)
             waited, spare, status = time.time() - began, None, None
             slow = asyncio.get_running_loop().call_later(SLOW, say, f"Preparing its environment on {spot.node.host}.")
             try:
-                preparing = asyncio.ensure_future(self._pool.template(spot.node.id, environment_of(request)))
+                preparing = asyncio.ensure_future(self._pool.template(spot.node.id, environment))
                 preparing.add_done_callback(lambda task: task.cancelled() or task.exception())
-                spare = await self._pool.spare(spot.node.id)
+                spare = await self._pool.spare(spot.node.id, environment)
                 template = await asyncio.shield(preparing)
                 claimed, spare = spare, None
                 try:

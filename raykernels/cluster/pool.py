@@ -36,6 +36,9 @@ AT_ONCE = 2
 class _Node:
     spares: list[Handle] = field(default_factory=list)
     starting: set[asyncio.Task[None]] = field(default_factory=set)
+    standing_by: dict[Handle, str] = field(default_factory=dict)
+    """The key of the template whose blank a spare holds."""
+    last_key: str = ""
     waiting: int = 0
     taken_at: float = 0
     templates: dict[str, asyncio.Task[tuple[Handle, str]]] = field(default_factory=dict)
@@ -60,7 +63,7 @@ class Pool:
     def key(self, environment: Environment) -> str:
         return environment.key(self._build, self._config())
 
-    async def spare(self, node_id: str) -> Handle:
+    async def spare(self, node_id: str, environment: Environment) -> Handle:
         """Raises RayError if the node cannot start one."""
         node = self._nodes[node_id]
         node.waiting += 1
@@ -75,7 +78,10 @@ class Pool:
             node.waiting -= 1
         node.taken_at = time.monotonic()
         asyncio.get_running_loop().call_later(REFILL_DELAY + 0.01, self._refill, node_id)
-        return node.spares.pop(0)
+        node.last_key = self.key(environment)
+        node.spares.remove(spare := max(node.spares, key=lambda spare: node.standing_by.get(spare) == node.last_key))
+        node.standing_by.pop(spare, None)
+        return spare
 
     def give_back(self, node_id: str, spare: Handle) -> None:
         self._nodes[node_id].spares.insert(0, spare)
@@ -99,14 +105,25 @@ class Pool:
         async def watch(spare: Handle) -> None:
             with contextlib.suppress(RayError, RayKernelsError):
                 if spare in node.spares and node_id in self._warm and not node.waiting:
-                    await spare.call(StandBy(await self.template(node_id, Environment())))
+                    await self._stand_by(node_id, spare)
             await spare.death()
+            node.standing_by.pop(spare, None)
             if spare in node.spares:
                 node.spares.remove(spare)
 
         node = self._nodes[node_id]
         node.starting.add(task := asyncio.ensure_future(start()))
         task.add_done_callback(lambda task: task.cancelled() or task.exception())
+
+    async def _stand_by(self, node_id: str, spare: Handle) -> None:
+        """For another kernel like the last."""
+        node = self._nodes[node_id]
+        if (task := node.templates.get(key := node.last_key)) and task.done() and not task.exception():
+            socket = task.result()[1]
+        else:
+            key, socket = self.key(Environment()), await self.template(node_id, Environment())
+        node.standing_by[spare] = key
+        await spare.call(StandBy(socket))
 
     def _refill(self, node_id: str) -> None:
         node = self._nodes[node_id]
@@ -127,10 +144,9 @@ class Pool:
                 await template.call(Expect())
         return socket
 
-    def _preparation(self, key: str) -> Prepare:
-        """Each spare holds a blank of the plain template, whose own are then only for restarts."""
-        spares = self._config().pool.spares
-        return Prepare(min(spares, 2) if key == self.key(Environment()) else spares)
+    def _preparation(self) -> Prepare:
+        """Each spare holds a blank, so a template's own are for restarts and for what was not foreseen."""
+        return Prepare(min(self._config().pool.spares, 2))
 
     async def _start_template(self, node_id: str, key: str, environment: Environment) -> tuple[Handle, str]:
         def create() -> Handle:
@@ -147,7 +163,7 @@ class Pool:
         for last_try in (False, True):
             template = await asyncio.to_thread(create)
             try:
-                return template, await template.call(self._preparation(key))
+                return template, await template.call(self._preparation())
             except (RayError, RayKernelsError) as error:
                 template.kill()
                 if isinstance(error, RuntimeEnvSetupError):
@@ -172,10 +188,10 @@ class Pool:
             if node.warden:
                 with contextlib.suppress(RayError):
                     await node.warden.configure.remote(self._config().preemption)
-            for key, task in list(node.templates.items()):
+            for task in list(node.templates.values()):
                 if task.done() and not task.exception():
                     with contextlib.suppress(RayError, RayKernelsError):
-                        await task.result()[0].call(self._preparation(key))
+                        await task.result()[0].call(self._preparation())
 
     def adopt(self, name: str, actor: Any) -> None:
         """A template or warden that an earlier controller started."""
@@ -207,6 +223,9 @@ class Pool:
                     node.templates.pop(key, None)
                     del node.used_at[key]
                     actors.kill(f"template-{node_id}-{key}")
+                    for spare in [spare for spare in node.spares if node.standing_by.get(spare) == key]:
+                        node.spares.remove(spare)
+                        spare.kill()
             if cold and not node.starting and not node.used_at:
                 if node.warden:
                     ray.kill(node.warden)

@@ -131,13 +131,15 @@ def launch_options(command: F) -> F:
     return start_options(file(command))
 
 
+_LAUNCH = click.command()(launch_options(lambda **_: None))
+
+
 def parse_launch(argv: list[str]) -> dict[str, Any]:
     """The start options in a kernelspec's argv."""
     if "launch" not in argv:
         raise InvalidRequest("This kernelspec's argv does not run `raykernels launch`. Run `raykernels install` again.")
-    command = click.command()(launch_options(lambda **_: None))
     try:
-        values = command.make_context("launch", argv[argv.index("launch") + 1 :]).params
+        values = _LAUNCH.make_context("launch", argv[argv.index("launch") + 1 :]).params
     except click.ClickException as error:
         raise InvalidRequest(f"This kernelspec's argv is wrong: {error.format_message()}") from None
     del values["connection_file"]

@@ -73,7 +73,7 @@ class Process:
         self._ceiling: Callable[[], Ceiling] = Ceiling
         self._ceiling_set = Ceiling()
         self._answers: asyncio.Queue[protocol.Line | None] = asyncio.Queue()
-        self._killed = False
+        self._killed = self._wanted = False
         self._pinned: list[int] = []
         self._own_calls = 0
         self._author = new_author()
@@ -99,6 +99,7 @@ class Process:
         ceiling: Callable[[], Ceiling],
     ) -> None:
         """Returns once the kernel answers."""
+        self._wanted = True
         try:
             blank = await self._greeted if self._greeted else None
             if blank is None:
@@ -146,7 +147,8 @@ class Process:
         await self._become_ready()
         try:
             await asyncio.wait_for(self._greet(), ANSWER_WITHIN)
-            await self.ask("execute_request", {"code": "0", "silent": True})  # the first time of everything is slow
+            if not self._wanted:  # the first time of everything is slow
+                await self.ask("execute_request", {"code": "0", "silent": True})
         except (KernelDied, asyncio.TimeoutError):
             raise TemplateGone from None
         return self.ready.connection

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
@@ -140,6 +139,8 @@ def check_feasible(request: Request, nodes: Iterable[Shape], growth: Sequence[Sh
     for name, amount in want.items():
         largest = max(size.get(name, 0) for size in sizes)
         if largest + EPSILON < amount:
+            import difflib
+
             similar = difflib.get_close_matches(name, {known for size in sizes for known in size} - {name}, 1, 0.7)
             if largest:
                 advice = f"Ask for {format_amount(name, largest)} or less"

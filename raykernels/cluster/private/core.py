@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import gc
 from typing import Any
 
 import ray
@@ -52,6 +53,7 @@ def lighten_if_our_actor() -> None:
     worker = ray._private.worker.global_worker
     if worker.mode == ray.WORKER_MODE and worker.current_task_function_name.startswith("raykernels.cluster."):
         serialization_addons.apply = lambda context: None
+        gc.freeze()  # or our imports would have the collector walk all of Ray's
 
 
 def client_address() -> str | None:
