@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, inspect
 
 from .errors import InvalidRequest
 from .model import Isolation, Request, check_name, parse_resources
@@ -24,6 +24,7 @@ Count = Annotated[int, Meta(ge=0)]
 Mount = Annotated[str, Meta(pattern=r"^/[^:\x00]+(:r[ow])?$")]
 """A node's path, seen at the same place: `/data` or `/home/{namespace}:rw`."""
 Network = Literal["outbound", "none"]
+HOST_AND_PORT = r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):\d{1,5}"
 
 
 class Seconds(float):
@@ -38,8 +39,8 @@ class Amounts(dict[str, float]):
     """Resources, written as in `start`."""
 
 
-class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    pass
+class Section(Struct, frozen=True, kw_only=True):
+    """`parse` refuses a key that it does not know. Decoding ignores one, since a later release may have sent it."""
 
 
 class Relay(Section, frozen=True):
@@ -185,6 +186,7 @@ def encode_value(value: object) -> object:
 
 
 def parse(data: dict[str, Any], source: str = "The config") -> Config:
+    _check_words(data, inspect.type_info(Config), source, "")
     # msgspec's paths leave out the keys of maps, so those are checked one by one first.
     for section, kind in (("quotas", Quota), ("profiles", Profile), ("groups", Group)):
         if isinstance(entries := data.get(section), dict):
@@ -196,13 +198,15 @@ def parse(data: dict[str, Any], source: str = "The config") -> Config:
     for name, profile in config.profiles.items():
         for resource, most in profile.max.items():
             if profile.resources.get(resource, 0) > most:
-                raise InvalidRequest(f"{source}, at profiles.{name}: its {resource} is above its own max. Raise max.")
+                raise _mistake(source, f"profiles.{name}", f"its {resource} is above its own max. Raise max")
     lists = {"users": config.users.profiles or (), **{f"groups.{n}": g.profiles for n, g in config.groups.items()}}
     for place, names in lists.items():
         if unknown := [name for name in names if name not in config.profiles]:
-            raise InvalidRequest(f"{source}, at {place}.profiles: there is no profile {unknown[0]!r}. Define it.")
+            raise _mistake(source, f"{place}.profiles", f"there is no profile {unknown[0]!r}. Define it")
     if not 0 < config.preemption.max_pause <= 30:
-        raise InvalidRequest(f"{source}, at preemption.max_pause: it must be above 0 and at most 30s.")
+        raise _mistake(source, "preemption.max_pause", "it must be above 0 and at most 30s")
+    if (address := config.relay.advertise) and not re.fullmatch(HOST_AND_PORT, address, re.A):
+        raise _mistake(source, "relay.advertise", f"write it as host:port, not {address!r}")
     return config
 
 
@@ -218,11 +222,33 @@ def load(path: Path) -> Config:
     return parse(data, str(path))
 
 
+def _check_words(data: object, kind: inspect.Type, source: str, place: str) -> None:
+    """Keys and choices. A value of the wrong type is left to `_convert`."""
+    if isinstance(kind, inspect.UnionType):
+        for option in kind.types:
+            _check_words(data, option, source, place)
+    elif isinstance(kind, inspect.LiteralType):
+        if isinstance(data, str) and data not in map(str, kind.values):
+            raise _mistake(source, place, f"this must be {' or '.join(map(repr, kind.values))}, not {data!r}")
+    elif isinstance(kind, inspect.DictType) and isinstance(data, dict):
+        for key, value in data.items():
+            _check_words(value, kind.value_type, source, f"{place}.{key}")
+    elif isinstance(kind, inspect.StructType) and isinstance(data, dict):
+        known = {field.name: field.type for field in kind.fields}
+        for key, value in data.items():
+            if key not in known:
+                raise _mistake(source, place, f"unknown key `{key}`. Known here: {', '.join(known)}")
+            _check_words(value, known[key], source, f"{place}.{key}")
+
+
 def _convert(data: object, kind: type[Struct], source: str, place: str) -> Any:
     try:
-        return msgspec.convert(data, kind, dec_hook=decode_value)
+        # Not strict: sizes and durations are quoted, so people and templates quote other numbers too.
+        return msgspec.convert(data, kind, strict=False, dec_hook=decode_value)
     except msgspec.ValidationError as error:
         problem, _, path = str(error).partition(" - at `$")
-        place = (place + path.rstrip("`")).strip(".")
-        problem = re.sub(r"Object contains unknown field (`.*`)", r"unknown key \1; check its spelling", problem)
-        raise InvalidRequest(f"{source}, at {place or 'the top level'}: {problem.rstrip('.')}.") from None
+        raise _mistake(source, place + path.rstrip("`"), problem.rstrip(".")) from None
+
+
+def _mistake(source: str, place: str, problem: str) -> InvalidRequest:
+    return InvalidRequest(f"{source}, at {place.strip('.') or 'the top level'}: {problem}.")

@@ -1,11 +1,14 @@
 """Sizes, durations and the config file, as people write them."""
 
+import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from raykernels import InvalidRequest, config, units
+from raykernels.cluster.ops import Settings
 from raykernels.model import Request
+from raykernels.wire import calls
 
 
 @pytest.mark.parametrize(
@@ -46,19 +49,15 @@ def test_what_is_shown_can_be_typed_back(seconds, size):
 FILE = 'park_after = "5m"\n[quotas."команда"]\nkernels = 2\nresources = { memory = "1Gi" }\n'
 
 
-@pytest.mark.parametrize("saved", [FILE.encode(), FILE.encode("utf-8-sig"), FILE.replace("\n", "\r\n").encode()])
+@pytest.mark.parametrize(
+    "saved",
+    [FILE.encode(), FILE.encode("utf-8-sig"), FILE.replace("\n", "\r\n").encode(), FILE.replace("2", '"2"').encode()],
+)
 def test_the_file_reads_the_same_however_it_was_saved(tmp_path, saved):
     (file := tmp_path / "config.toml").write_bytes(saved)
     read = config.load(file)
-    assert (
-        read.park_after,
-        read.quota(Request(namespace="команда")).kernels,
-        read.quota(Request(namespace="команда")).resources,
-    ) == (
-        300,
-        2,
-        {"memory": 2**30},
-    )
+    quota = read.quota(Request(namespace="команда"))
+    assert (read.park_after, quota.kernels, quota.resources) == (300, 2, {"memory": 2**30})
     assert read.quota(Request(namespace="other")).kernels is None
 
 
@@ -66,6 +65,11 @@ def test_the_file_reads_the_same_however_it_was_saved(tmp_path, saved):
     ("text", "words"),
     [
         ("park_aftr = 1", "at the top level: unknown key `park_aftr`"),
+        ("[pool]\nspare = 1", "at pool: unknown key `spare`. Known here: spares, nodes, linger"),
+        ("[groups.a]\nquota = { kernel = 1 }", "at groups.a.quota: unknown key `kernel`"),
+        ("[profiles.a]\nisolation = 'SANDBOX'", "at profiles.a.isolation: this must be .*'sandbox'.*, not 'SANDBOX'"),
+        ("[relay]\nadvertise = 'head'", "at relay.advertise: write it as host:port"),
+        ("pool = 3", "at pool: Expected"),
         ("[pool]\nspares = -1", "at pool.spares"),
         ('idle_timeout = "soon"', "at idle_timeout: .* not 'soon'"),
         ("[profiles.gpu]\nresources = { gpu = 1 }", "at profiles.gpu.resources: .* Did you mean 'GPU'"),
@@ -78,3 +82,11 @@ def test_a_mistake_is_named_with_its_place(tmp_path, text, words):
     (file := tmp_path / "config.toml").write_text(text)
     with pytest.raises(InvalidRequest, match=words):
         config.load(file)
+
+
+def test_a_key_from_a_later_release_is_ignored_between_actors():
+    ours = Settings(config.parse({"pool": {"spares": 7}, "profiles": {"a": {}}}), "1.0", "build")
+    sent = msgspec.msgpack.decode(calls.encode(ours))
+    for section in (sent["config"], sent["config"]["pool"], sent["config"]["profiles"]["a"]):
+        section["from_a_later_release"] = 1
+    assert calls.decode(calls.encode(sent), Settings) == ours
