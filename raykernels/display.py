@@ -77,7 +77,18 @@ def result_html(result: Result) -> str:
 
 def result_text(result: Result) -> str:
     code = "".join(f">>> {line}\n" for line in _plain(result.code).splitlines())
-    return f"{_outcome(result)}\n{code}" + "".join(_text(output).rstrip("\n") + "\n" for output in result.outputs)
+    printed = "".join(_plain(output_text(output)).rstrip("\n") + "\n" for output in result.outputs)
+    return f"{_outcome(result)}\n{code}{printed}"
+
+
+def output_text(output: dict[str, Any]) -> str:
+    """An nbformat output's text, with its colours. One that has no text is named by its types."""
+    if output["output_type"] == "stream":
+        return str(output.get("text", ""))
+    if output["output_type"] == "error":
+        return "\n".join(output["traceback"]) or f"{output['ename']}: {output['evalue']}"
+    data = output.get("data", {})
+    return str(data.get("text/plain", f"<{', '.join(data)}>" if data else ""))
 
 
 def progress_html(what: str, done: int, total: int) -> str:
@@ -120,18 +131,12 @@ def _output(output: dict[str, Any]) -> str:
         if isinstance(data.get(kind), str):
             return f'<img src="data:{kind};base64,{escape(data[kind])}" style="display:block;max-width:100%">'
     alarming = output["output_type"] == "error" or output.get("name") == "stderr"
-    return _block(_text(output), "#e5534b22" if alarming else "none")
+    return _block(_plain(output_text(output)), "#e5534b22" if alarming else "none")
 
 
 def _outcome(result: Result) -> str:
     count = "" if result.execution_count is None else f" {result.execution_count}"
     return f"Cell{count} {'is running' if result.running else 'finished' if result.ok else 'failed'}"
-
-
-def _text(output: dict[str, Any]) -> str:
-    if output["output_type"] == "error":
-        return _plain("\n".join(output["traceback"]) or f"{output['ename']}: {output['evalue']}")
-    return _plain(str(output.get("text") or output.get("data", {}).get("text/plain", "")))
 
 
 def _plain(text: str) -> str:

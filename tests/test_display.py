@@ -108,3 +108,8 @@ def test_a_report_says_what_was_kept_and_what_was_not():
     assert display.report_text(Report(("a",), {}, 2048)) == "Saved 1 variable (2 KiB)."
     moved = display.report_text(Report(("a", "b"), {"lock": "it cannot be pickled"}, 10, moved=True))
     assert moved == "Moved with 2 variables (10 B).\nNOT KEPT  WHY\nlock      it cannot be pickled"
+
+
+def test_an_output_without_text_is_named_by_its_types():
+    outputs = [{"output_type": "display_data", "data": data} for data in ({"text/html": "<b>"}, {"text/plain": ""}, {})]
+    assert list(map(display.output_text, outputs)) == ["<text/html>", "", ""]

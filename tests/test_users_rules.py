@@ -161,6 +161,7 @@ def test_a_token_that_was_cut_short_is_refused_without_being_shown():
         ("token create al --relay nowhere", "host:port"),
         ("token revoke", "Give ids"),
         ("login hello", "not a whole token"),
+        ("start one --name other", "two names"),
     ],
 )
 def test_a_command_refuses_before_it_looks_for_a_cluster(command, complaint):

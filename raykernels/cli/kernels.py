@@ -17,6 +17,7 @@ import click
 from .. import display
 from ..client import api, clusters, loop, relay
 from ..client.kernel import Kernel, result_of
+from ..errors import InvalidRequest
 from ..jupyter.options import start_options, to_arguments
 from ..model import State
 from ..units import format_resources
@@ -31,6 +32,8 @@ from .common import cluster_option, json_option, namespace_option, print_json
 @json_option
 def start(called: str | None, as_json: bool, **values: Any) -> None:
     """Start a detached kernel."""
+    if called and values["name"] not in (None, called):
+        raise InvalidRequest(f"The kernel has two names, {called!r} and {values['name']!r}. Give one.")
     with api.start(**to_arguments({**values, "name": values["name"] or called, "detached": True})) as kernel:
         info = kernel.info()
     if as_json:
@@ -129,12 +132,8 @@ def _console(kernel: Kernel) -> None:
 
 
 def _show(output: dict[str, Any]) -> None:
-    if output["output_type"] == "stream":
-        click.echo(output["text"], nl=False, err=output["name"] == "stderr")
-    elif output["output_type"] == "error":
-        click.echo("\n".join(output["traceback"]), err=True)
-    else:
-        click.echo(output["data"].get("text/plain", f"<{', '.join(output['data'])}>"))
+    alarming = output["output_type"] == "error" or output.get("name") == "stderr"
+    click.echo(display.output_text(output), nl=output["output_type"] != "stream", err=alarming)
 
 
 def _show_code(count: int | None, code: str) -> None:

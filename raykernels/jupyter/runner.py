@@ -16,6 +16,7 @@ from msgspec import Struct
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError
 
+from .. import display
 from ..client import api, clusters, relay
 from ..errors import InvalidRequest
 from ..model import KernelInfo
@@ -75,13 +76,8 @@ def run(
 
     def show(cell: Any, **_: object) -> None:
         for shown in cell.outputs:
-            say(
-                (
-                    shown.get("text")
-                    or shown.get("data", {}).get("text/plain")
-                    or f"{shown.get('ename')}: {shown.get('evalue')}"
-                ).rstrip()
-            )
+            failed = shown.output_type == "error"
+            say(f"{shown.ename}: {shown.evalue}" if failed else display.output_text(shown).rstrip())
 
     relay.ask(clusters.find(arguments.get("cluster")), ListProfiles())  # the cluster's start is not the kernel's
     began, error = time.perf_counter(), None
