@@ -15,7 +15,7 @@ from raykernels.config import Config, Profile
 from raykernels.errors import InvalidRequest
 from raykernels.model import Request
 from raykernels.node.protocol import Walls
-from raykernels.node.sandbox import bubblewrap, disk, landlock, view
+from raykernels.node.sandbox import bubblewrap, disk, landlock, linux, view
 from raykernels.policy import admission
 from raykernels.policy.capacity import Node
 
@@ -119,6 +119,12 @@ def test_a_landlock_that_knows_no_sockets_hides_their_paths_and_is_recognised(tm
         print(linux.is_from_a_sandbox(listener.accept()[0]))
     """
     assert python(program).stdout.split() == ["False"] * 4 + ["True"] * 3 + ["False"]
+
+
+@pytest.mark.parametrize("release", ["6.12.9-200.fc41.x86_64", "6.12.55+", "6.12+unreleased-amd64", "6.12-rc1"])
+def test_a_release_of_linux_is_read_whatever_its_vendor_adds(release, monkeypatch):
+    monkeypatch.setattr(linux.platform, "release", lambda: release)
+    assert linux.version() == (6, 12)
 
 
 def test_a_node_with_neither_method_refuses():

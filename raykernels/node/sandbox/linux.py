@@ -7,6 +7,7 @@ import ctypes
 import errno
 import os
 import platform
+import re
 import resource
 import socket
 import struct
@@ -52,7 +53,7 @@ def problem() -> str | None:
 
 
 def version() -> tuple[int, ...]:
-    return tuple(int(part) for part in platform.release().partition("-")[0].split(".")[:2])
+    return tuple(map(int, re.findall(r"\d+", platform.release())[:2]))
 
 
 def _checked(result: int) -> int:
