@@ -7,20 +7,21 @@ import math
 import re
 import shlex
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Literal
 
 from lightkube.utils.quantity import parse_quantity
 from msgspec import Struct
 
+from ..policy.health import STORE_SHARE
 from ..units import format_size
-from .description import STORE_SHARE
+from .manifests import Object
 
-Object = dict[str, Any]
 Severity = Literal["fail", "warn"]
 Fault = tuple[Severity, str, str, str]
 """Severity, check, place and message."""
 
 _STANDARD = {"num-cpus": "CPU", "num-gpus": "GPU", "memory": "memory"}
+_SMALLEST_SHM = 128 * 2**20
 _QUOTED = r"""'"{\"name\": 1}"'"""
 
 
@@ -130,13 +131,13 @@ def _shm(group: Object) -> Iterator[Fault]:
     place, empty = f"template.spec.volumes[{at}]", volumes[at].get("emptyDir") or {}
     if "hostPath" in volumes[at]:
         return
+    needed = max(store, STORE_SHARE * (memory or 0), _SMALLEST_SHM)
     if empty.get("medium") != "Memory":
         yield "fail", "shm", place, "/dev/shm is on disk, and so is the object store. Use an emptyDir of medium Memory."
-    elif (size := _amount(empty.get("sizeLimit", 0))) and size < max(store, STORE_SHARE * (memory or 0), 128 * 2**20):
-        needed = format_size(max(store, STORE_SHARE * (memory or 0), 128 * 2**20))
-        severity: Severity = "fail" if size < max(store, 128 * 2**20) else "warn"
+    elif (size := _amount(empty.get("sizeLimit", 0))) and size < needed:
+        severity: Severity = "fail" if size < max(store, _SMALLEST_SHM) else "warn"
         effect = "the object store goes to disk" if severity == "fail" else "it is under 30% of the memory"
-        problem = f"/dev/shm is {format_size(size)}, so {effect}. Make it {needed} or more."
+        problem = f"/dev/shm is {format_size(size)}, so {effect}. Make it {format_size(needed)} or more."
         yield severity, "shm", f"{place}.emptyDir.sizeLimit", problem
 
 

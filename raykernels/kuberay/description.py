@@ -20,6 +20,7 @@ from ..config import Bytes, Config, Seconds, Section
 from ..errors import InvalidRequest
 from ..policy.admission import covers, matches
 from ..policy.capacity import ISOLATED
+from ..policy.health import STORE_SHARE
 from ..units import format_resources, format_size
 from .reading import Reader, documents
 
@@ -29,7 +30,6 @@ Count = Annotated[int, Meta(ge=0, le=100_000)]
 GROUP_LABEL = "raykernels.io/group"
 RELAY_PORT = 10070
 STATE, SCRATCH = "/var/lib/raykernels", "/scratch"
-STORE_SHARE = 0.3
 SPARE_SHARE = 0.1
 """Of a pod's memory: room in /dev/shm for data loaders, and not offered to Ray."""
 MIB = 2**20

@@ -82,9 +82,7 @@ class Reader:
         return InvalidRequest(f"{self.source}{f':{line}' if line else ''}, at {place or 'the top level'}: {problem}")
 
     def read(self, node: yaml.Node, kind: inspect.Type, place: str = "", depth: int = 0) -> Any:
-        self._left -= 1
-        if self._left < 0 or depth > MAX_DEPTH:
-            raise self.error("", f"it holds more than {MAX_VALUES:,} values, or {MAX_DEPTH} levels. Use fewer aliases.")
+        self._count(1, depth)
         if node.start_mark and place:
             self._lines.setdefault(place, node.start_mark.line + 1)
         kind = _choose(kind, node)
@@ -106,14 +104,17 @@ class Reader:
             raise self.error(place, "this must be a single value, not a list or a map.")
         return self._scalar(node, kind, place)
 
+    def _count(self, values: int, depth: int) -> None:
+        self._left -= values
+        if self._left < 0 or depth > MAX_DEPTH:
+            raise self.error("", f"it holds more than {MAX_VALUES:,} values, or {MAX_DEPTH} levels. Use fewer aliases.")
+
     def _entries(self, node: yaml.Node, place: str, depth: int) -> dict[str, tuple[yaml.Node, yaml.Node]]:
         if node.tag == _NULL:
             return {}
         if not isinstance(node, yaml.MappingNode):
             raise self.error(place, "this must be a map, as in {name: value}.")
-        self._left -= 1 + len(node.value)
-        if self._left < 0 or depth > MAX_DEPTH:
-            raise self.error("", f"it holds more than {MAX_VALUES:,} values, or {MAX_DEPTH} levels. Use fewer aliases.")
+        self._count(1 + len(node.value), depth)
         own: dict[str, tuple[yaml.Node, yaml.Node]] = {}
         merged: dict[str, tuple[yaml.Node, yaml.Node]] = {}
         for key, value in node.value:

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import os
 import select
 import sys
 import threading
 import time
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from ..errors import RayKernelsError
 from ..policy import sync
 from ..policy.sync import Limits, Rules, Weight
 from ..wire.files import FOLDER, OTHER, Changes, Stamp
+from . import mounts
 from .folder import Folder, Inside, printable
 
 _MAX_RULES = 128 * 2**10
@@ -122,14 +125,11 @@ class Index:
         self._started = True
         if sys.platform == "linux":
             import inotify_simple
-            import psutil
 
             with contextlib.suppress(OSError):  # each user has only so many
                 self._inotify = inotify_simple.INotify()
-            with contextlib.suppress(OSError, ValueError):
-                path = self._folder.path.resolve()
-                mounts = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
-                self._remote = max(reversed(mounts), key=lambda m: len(m.mountpoint)).fstype.startswith(_REMOTE)
+            mount = mounts.holding(Path(os.path.realpath(self._folder.path)))
+            self._remote = mount is not None and mount.filesystem.startswith(_REMOTE)
 
     def _stop_watching(self) -> None:
         inotify, self._inotify = self._inotify, None
