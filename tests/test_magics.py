@@ -270,7 +270,8 @@ def test_several_kernels(notebook):
     notebook.run("%raykernel resize --cpus 0.2")
     assert "CPU=0.2" in notebook.run("%raykernel status") and notebook.run("%%raykernel\nwho") == "'other'"
     assert "died" in refusal(notebook, "%%raykernel\nimport os; os._exit(3)")
-    notebook.run("%raykernel restart")
+    assert "os._exit(3)" in notebook.run("%raykernel logs other")
+    notebook.run("%raykernel restart other")
     assert notebook.run("%%raykernel\n1") == "1" and notebook.run("%raykernel stop") == "Stopped other."
     assert "closed" in refusal(notebook, "%%raykernel\n1")
     notebook.run("%raykernel use main")
@@ -295,10 +296,10 @@ def test_when_the_notebook_restarts_during_a_cell(cluster, tmp_path):
         notebook.run("%raykernel stop")
 
 
-def test_in_a_terminal(cluster, tmp_path):
+def test_in_a_terminal(notebook, tmp_path):
     script = tmp_path / "session.ipy"
     script.write_text(
-        f"{LOAD}\n%raykernel start --cpus 0.1\n%raykernel status\n"
+        f"{LOAD}\n%raykernel use main --namespace magics\n%raykernel status\n"
         "get_ipython().run_cell_magic('raykernel', '', 'print(input(\"Name? \")); 6 * 7')\n"
     )
     command = [sys.executable, "-m", "IPython", f"--ipython-dir={tmp_path}", "--colors=nocolor", str(script)]

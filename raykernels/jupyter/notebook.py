@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from IPython.display import publish_display_data
 
 from .. import display
-from ..errors import InvalidRequest
+from ..errors import InvalidRequest, KernelNotFound
 from ..model import KernelInfo
 from ..node import own
 from ..wire import ops
@@ -58,7 +58,12 @@ class Notebook:
         from ..client import loop
         from ..client.api import get
 
-        kernel = get(name, namespace, cluster=cluster)
+        try:
+            kernel = get(name, namespace, cluster=cluster)
+        except KernelNotFound:
+            if known and not (known.kernel._bridge.closed or namespace or cluster):
+                return known  # It has died, and can still be restarted or asked for its logs.
+            raise
         if known and known.alive and known.kernel.id == kernel.id:
             loop.run(kernel._close(None))
             return known
