@@ -7,12 +7,14 @@ import sys
 import urllib.request
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
-from support import RayCluster, alive, cli_json, until, value
+from support import RayCluster, alive, cli, until, value
 
 import raykernels
+from raykernels.client.doctor import diagnose
 from raykernels.errors import Infeasible, InvalidRequest, IsolationUnavailable, KernelDied
 from raykernels.node import backstop
 from raykernels.node.sandbox import bubblewrap, landlock
@@ -189,36 +191,54 @@ UNDER_LANDLOCK = {
 """What Landlock may allow, if `info()` names the gap."""
 
 
-@pytest.fixture(scope="module", params=["head", "user", "pod"])
-def scene(request, nodes):
-    """On one node: Alice in a sandbox, Alice without one, and Bob without one, who is the easiest to reach."""
+@contextlib.contextmanager
+def staged(nodes, node):
+    """On one node, Alice and Bob, each in a sandbox and without one. Bob without one is the easiest to reach."""
     with contextlib.ExitStack() as stack:
-        start = starting(nodes, stack, request.param)
-        profile = None if request.param == "pod" else "offline"
+        start = starting(nodes, stack, node)
+        profile = None if node == "pod" else "offline"
         boxed, plain, bob = start(profile=profile), start(isolation="process"), start("bob", "process")
         token = os.environ["RAY_AUTH_TOKEN"]
         facts = {**value(bob, VICTIM), **value(bob, NODE), "pid": bob.info().pid, "token": (token[:16], token[16:])}
         facts["secret"] = str(nodes.folder / "secrets/file")
         for kernel in (boxed, plain):
             kernel.execute(f"{TRY}\nglobals().update({facts!r})").raise_for_error()
-        yield request.param, boxed, plain, start
+        yield SimpleNamespace(node=node, boxed=boxed, plain=plain, rival=start("bob", profile=profile))
+
+
+@pytest.fixture(scope="module")
+def head(nodes):
+    with staged(nodes, "head") as scene:
+        yield scene
+
+
+@pytest.fixture(scope="module", params=["head", "user", "pod"])
+def scene(request, nodes, head):
+    with contextlib.nullcontext(head) if request.param == "head" else staged(nodes, request.param) as scene:
+        yield scene
 
 
 @pytest.fixture
 def boxed(scene):
-    return scene[1]
+    return scene.boxed
+
+
+def renewed(kernel):
+    """Bob's sandbox is for tests that may ruin it: it is restarted, or brought back, before each."""
+    kernel.restart()
+    return kernel
 
 
 @pytest.mark.parametrize("act", ACTS)
 def test_what_a_process_kernel_can_do_a_sandboxed_one_cannot(scene, act):
-    node, boxed, plain, _ = scene
+    node, boxed, plain = scene.node, scene.boxed, scene.plain
     assert value(plain, f"works({ACTS[act]!r})")
     if value(boxed, f"works({ACTS[act]!r})"):
         assert node == "pod" and UNDER_LANDLOCK[act] in boxed.info().sandbox.gaps
 
 
 def test_it_says_what_it_is(scene):
-    node, boxed, plain, _ = scene
+    node, boxed, plain = scene.node, scene.boxed, scene.plain
     info = boxed.info()
     assert (info.isolation, plain.info().sandbox) == ("sandbox", None)
     assert info.sandbox.method == ("landlock" if node == "pod" else "bubblewrap")
@@ -239,19 +259,16 @@ def test_it_holds_no_descriptor_of_the_nodes(boxed):
     assert not [path for path in held if "/logs/" in path or "pidfd" in path or "net:[" in path or "user:[" in path]
 
 
-def test_two_sandboxes_do_not_reach_each_other(scene):
-    node, boxed, _, start = scene
-    with start("bob", profile=None if node == "pod" else "offline") as bob:
-        facts = {**value(bob, VICTIM), "pid": bob.info().pid}
-        acts = {act: code for act, code in ACTS.items() if "another" in act}
-        done = value(boxed, f"[act for act, code in {acts!r}.items() if works(code, {facts!r})]")
-    assert {UNDER_LANDLOCK.get(act, act) for act in done} <= (
-        boxed.info().sandbox.gaps.keys() if node == "pod" else set()
-    )
+def test_two_sandboxes_do_not_reach_each_other(scene, boxed):
+    bob = renewed(scene.rival)
+    facts = {**value(bob, VICTIM), "pid": bob.info().pid}
+    acts = {act: code for act, code in ACTS.items() if "another" in act}
+    done = value(boxed, f"[act for act, code in {acts!r}.items() if works(code, {facts!r})]")
+    gaps = boxed.info().sandbox.gaps.keys() if scene.node == "pod" else set()
+    assert {UNDER_LANDLOCK.get(act, act) for act in done} <= gaps
 
 
-def test_everyday_work(scene, tmp_path):
-    boxed = scene[1]
+def test_everyday_work(boxed):
     assert boxed.execute("!echo {6 * 7} | tr 4 5").stdout.strip() == "52"
     pool = "import multiprocessing as m\nwith m.get_context({!r}).Pool(1) as p: got = p.map(abs, [-1])\ngot"
     assert [value(boxed, pool.format(method)) for method in ("fork", "forkserver")] == [[1], [1]]
@@ -273,7 +290,7 @@ def test_everyday_work(scene, tmp_path):
 
 
 def test_the_debugger_is_on_only_in_a_network_of_its_own(scene):
-    node, boxed, _, _ = scene
+    node, boxed = scene.node, scene.boxed
     client = boxed.client()
     try:
         features = client.kernel_info(reply=True, timeout=30)["content"]["supported_features"]
@@ -287,7 +304,7 @@ def test_the_debugger_is_on_only_in_a_network_of_its_own(scene):
 
 
 def test_limits(scene):
-    _, _, plain, start = scene
+    plain, kernel = scene.plain, renewed(scene.rival)
     threads = """
         import threading
         stop, count = threading.Event(), 0
@@ -302,38 +319,36 @@ def test_limits(scene):
         count
     """
     assert value(plain, threads.format(0)) == 200
-    kernel = start()
     try:
         assert value(kernel, threads.format(60)) < 100
     except KernelDied as error:  # where it can only be polled
         assert "its limit is 100" in str(error)
-        kernel = start()
+        kernel.restart()
     assert value(plain, "len(b'x' * 450 * 2**20)")
     with pytest.raises(KernelDied, match=r"it used .* of memory, and its limit is 400"):
         kernel.execute("import time; held = b'x' * 450 * 2**20; time.sleep(60)")
 
 
-def test_scratch_is_limited_and_can_be_emptied_again(start):
+def test_scratch_is_limited_and_can_be_emptied_again(head):
     fill = "import time\nfor n in range({}): open(f'part{{n}}', 'wb').write(bytes(20 * 2**20)); time.sleep({})"
-    assert start("carol", "process").execute(fill.format(4, 0)).ok
-    kernel = start("carol")
+    assert head.plain.execute(fill.format(4, 0)).ok
+    kernel = renewed(head.rival)
     assert "File too large" in str(kernel.execute("open('one', 'wb').truncate(2**30)").error)
     assert "No space" in str(kernel.execute("for n in range(9): open(f'/dev/shm/{n}', 'wb').write(bytes(2**25))").error)
     with pytest.raises(KernelDied, match=r"grew to .*, and their limit is 64"):
         kernel.execute(fill.format(100, 0.3))
-    assert start("carol").execute("!sleep 1.5; rm part*").ok
+    assert renewed(kernel).execute("!sleep 1.5; rm part*").ok
 
 
-def test_each_unix_user_has_private_state_of_their_own(nodes):
+def test_each_unix_user_has_private_state_of_their_own(scene, head):
     """ray#4593"""
-    with contextlib.ExitStack() as stack:
-        kernels = [starting(nodes, stack, node)(isolation="process") for node in ("user", "head")]
-        scratches = [Path(kernel.info().scratch) for kernel in kernels]
-        for kernel, scratch, uid in zip(kernels, scratches, (NOBODY, 0), strict=True):
-            temporary = Path(value(kernel, "open('mine', 'w').close()\n__import__('tempfile').gettempdir()"))
-            for folder in (scratch, scratch.parent, scratch.parents[1], temporary.parent):
-                assert (folder.stat().st_uid, folder.stat().st_mode & 0o077) == (uid, 0)
-        assert kernels[0].execute(f"open('{scratches[1]}/mine')").error.ename == "PermissionError"
+    uid, scratch = NOBODY if scene.node == "user" else os.getuid(), Path(scene.plain.info().scratch)
+    temporary = Path(value(scene.plain, "__import__('tempfile').gettempdir()"))
+    for folder in (scratch, scratch.parent, scratch.parents[1], temporary.parent):
+        assert (folder.stat().st_uid, folder.stat().st_mode & 0o077) == (uid, 0)
+    if scene.node == "user":
+        roots = value(head.plain, "open('mine', 'w').close()\nos.path.abspath('mine')")
+        assert scene.plain.execute(f"open({roots!r})").error.ename == "PermissionError"
 
 
 def test_a_profile_lists_mounts(nodes, start):
@@ -349,19 +364,18 @@ def test_a_profile_lists_mounts(nodes, start):
 def test_landlock_refuses_what_it_cannot_give_and_the_doctor_names_its_gaps(nodes):
     with contextlib.ExitStack() as stack, pytest.raises(IsolationUnavailable, match="only Landlock"):
         starting(nodes, stack, "pod")(profile="offline")
-    checks = cli_json("doctor", "--timeout=120s", env=nodes.env, check=False)["checks"]
-    said = json.dumps(next(check for check in checks if check["name"] == "isolation"))
+    said = next(check.detail for check in diagnose(nodes.address, timeout=120).checks if check.name == "isolation")
     assert "by bubblewrap" in said and "by landlock: it shares the node's network" in said
 
 
-def test_ray_init_explains_itself_and_joins_for_a_trusted_team(start):
-    assert "`ray = true`" in start().execute("import ray; ray.init()").error.evalue
+def test_ray_init_explains_itself_and_joins_for_a_trusted_team(head, start):
+    assert "`ray = true`" in renewed(head.rival).execute("import ray; ray.init()").error.evalue
     team = start(profile="team")
     assert value(team, "import ray; ray.init()\nray.get(ray.put(7))") == 7
     assert "ray" in team.info().sandbox.gaps
 
 
-def test_pip_files_widgets_restart_and_hibernation(start, tmp_path):
+def test_pip_files_widgets_restart_hibernation_and_gpus_that_change(start, tmp_path):
     with zipfile.ZipFile(tmp_path / "tiny-1-py3-none-any.whl", "w") as wheel:
         wheel.writestr("tiny.py", "answer = 42")
         wheel.writestr("tiny-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: tiny\nVersion: 1\n")
@@ -377,6 +391,8 @@ def test_pip_files_widgets_restart_and_hibernation(start, tmp_path):
     kernel.execute("import tiny; kept = tiny.answer").raise_for_error()
     kernel.hibernate()
     assert value(kernel, "kept") == 42 and kernel.info().sandbox
+    assert kernel.resize({"GPU": 1}).moved, "other devices need a new sandbox"
+    assert value(kernel, "[kept, __import__('os').environ['CUDA_VISIBLE_DEVICES']]") in ([42, "0"], [42, "1"])
     shown = kernel.execute("import ipywidgets; ipywidgets.IntSlider()").outputs[-1]["data"]
     assert "application/vnd.jupyter.widget-view+json" in shown
 
@@ -404,13 +420,16 @@ def test_nothing_outside_runs_what_a_sandbox_wrote_or_follows_its_links(nodes, s
     assert not marker.exists() and (secrets / "file").exists()
 
 
-def test_another_kernelspec_runs_inside(start):
+def test_another_kernelspec_runs_inside_and_its_files_can_be_fetched_after_its_end(nodes, start, tmp_path):
     kernel = start(kernel_name="python3")
-    assert value(kernel, "__import__('os').getpid()") < 10
+    assert value(kernel, "open('result', 'w').close()\n__import__('os').getpid()") < 10
+    kernel.close()
+    cli("cp", f"{kernel.name}:result", ".", "--namespace=alice", env=nodes.env, cwd=tmp_path)
+    assert (tmp_path / "result").exists()
 
 
-def test_a_killed_keeper_leaves_nothing(start):
-    kernel = start()
+def test_a_killed_keeper_leaves_nothing(head):
+    kernel = renewed(head.rival)
     kernel.execute("import subprocess; subprocess.Popen('setsid sleep 600 &', shell=True).wait()")
     keeper = psutil.Process(kernel.info().pid).parent()
     family, home = keeper.children(recursive=True), Path(value(kernel, "__import__('sys').argv[-1]")).parents[2]
@@ -418,13 +437,6 @@ def test_a_killed_keeper_leaves_nothing(start):
     keeper.kill()
     until(lambda: not any(alive(member.pid) for member in family) and not home.exists())
     until(lambda: not list(backstop._made(home.name)))
-
-
-def test_gpus_that_change_need_a_new_sandbox(start):
-    kernel = start()
-    kernel.execute("kept = 1")
-    assert kernel.resize({"GPU": 1}).moved
-    assert value(kernel, "[kept, __import__('os').environ['CUDA_VISIBLE_DEVICES']]") in ([1, "0"], [1, "1"])
 
 
 @pytest.mark.skipif(not backstop.possible("memory"), reason="no memory cgroup can be made here")

@@ -121,9 +121,17 @@ def _reach(name: str, path: str, namespace: str | None, cluster: str | None) -> 
 def _stand_in(info: KernelInfo, cluster: str | None) -> Kernel:
     problem = "it never had a node"
     if info.node_id:
+        # A sandbox that has no Ray token has a scratch of its own.
+        apart = info.isolation != "process" and not (info.sandbox and "ray" in info.sandbox.gaps)
         try:
-            selector = {"ray.io/node-id": info.node_id}
-            return api.start({"CPU": 0}, label_selector=selector, namespace=info.namespace, timeout=30, cluster=cluster)
+            return api.start(
+                {"CPU": 0},
+                label_selector={"ray.io/node-id": info.node_id},
+                isolation="sandbox" if apart else "process",
+                namespace=info.namespace,
+                timeout=30,
+                cluster=cluster,
+            )
         except RayKernelsError as error:
             problem = str(error).rstrip(".")
     raise KernelNotFound(f"The kernel {info.name!r} has ended, and its scratch cannot be reached: {problem}.")
