@@ -1,38 +1,28 @@
-"""The probe and the doctor on real nodes: a healthy head, a 64 MB /dev/shm, a store on disk, and one that overflows."""
+"""The probe and the doctor on real nodes: a healthy one that then overflows, a 64 MB /dev/shm, and a store on disk."""
 
 import json
 import re
-import subprocess
-import tempfile
 
 import psutil
 import pytest
-from support import RayCluster, cli, until, value
+from configuring import configure
+from support import cli, until, value
+from ward import CPUS, ward  # noqa: F401
 
 import raykernels
 from raykernels.bench import shm as shm_bench
 from raykernels.bench.harness import Bench
-from raykernels.client.doctor import diagnose
-from raykernels.node import cgroups, mounts
+from raykernels.node import cgroups
 from raykernels.units import parse_size
+
+# ruff: noqa: F811
 
 MiB = 2**20
 STORE = 200 * MiB
-CONFIG = "[pool]\nspares = 0\n"
-MOUNT = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"'
-SMALL_SHM = [
-    "unshare",
-    "--mount",
-    *(["--map-root-user"] if psutil.Process().uids().real else []),
-    "sh",
-    "-c",
-    MOUNT,
-    "sh",
-]
-HOARDER = """
+HOARDER = f"""
 import os, pickle
 
-@ray.remote(num_cpus=1, label_selector={"name": "full"})
+@ray.remote(num_cpus={CPUS}, label_selector=dict(name="head"))
 class Hoarder:
     def hold(self, count):
         self.objects = self.references = None
@@ -45,34 +35,23 @@ None
 """
 
 
-@pytest.fixture(scope="module")
-def ward():
-    with tempfile.TemporaryDirectory(prefix="a store ", dir="/var/tmp") as disk, RayCluster(cpus=1) as cluster:
-        cluster.add_node("disk", 1, arguments=[f"--plasma-directory={disk}"])
-        cluster.add_node("full", 1)
-        # Ray falls back to its temporary folder, so that has to be a disk.
-        on_disk = mounts.holding(cluster.folder).filesystem != "tmpfs"
-        if on_disk and subprocess.run([*SMALL_SHM, "true"], capture_output=True).returncode == 0:
-            cluster.add_node("small", 1, prefix=SMALL_SHM, env={"KUBERNETES_SERVICE_HOST": "127.0.0.1"})
-        cluster.up(CONFIG)
-        cluster.names = cluster.ray("{node['NodeID']: node['Labels']['name'] for node in ray.nodes()}")
-        cluster.ray(HOARDER)
-        yield cluster
-
-
 def probe(ward, timeout=120):
-    return {ward.names[node.node_id]: node for node in raykernels.probe_shm(ward.address, timeout=timeout).nodes}
-
-
-def hold(ward, count):
-    """The hoarder also has its node's only CPU."""
-    return ward.ray(f"ray.get(hoarder.hold.remote({count}))")
+    names = ward.ray("{node['NodeID']: node['Labels']['name'] for node in ray.nodes()}")
+    return {names[node.node_id]: node for node in raykernels.probe_shm(ward.address, timeout=timeout).nodes}
 
 
 @pytest.fixture(scope="module")
 def nodes(ward):
-    hold(ward, 0)
+    """As they are before any test has filled a store."""
     return probe(ward)
+
+
+@pytest.fixture
+def hold(ward, nodes):
+    """Keeps that many objects of 50 MiB on the head, in an actor that also has all of its CPUs. Gives its pid."""
+    ward.ray(HOARDER)
+    yield lambda count: ward.ray(f"ray.get(hoarder.hold.remote({count}))")
+    ward.ray("ray.kill(hoarder)")
 
 
 def test_a_healthy_node(nodes):
@@ -102,15 +81,15 @@ def test_a_store_that_was_put_on_disk(nodes):
     assert "without `--plasma-directory`" in disk.advice
 
 
-def test_the_probe_evicts_nothing_and_sees_an_overflow(ward):
-    hold(ward, 3)  # just below the mark at which Ray spills
-    node = probe(ward)["full"]
+def test_the_probe_evicts_nothing_sees_an_overflow_and_is_not_held_up_by_a_paused_worker(ward, hold):
+    worker = psutil.Process(hold(3))  # just below the mark at which Ray spills
+    node = probe(ward)["head"]
     assert (node.verdict, node.probe_size) == ("ok", MiB)
     assert 150 * MiB <= node.used < 151 * MiB
-    assert probe(ward)["full"].spilled_total == 0
+    assert probe(ward)["head"].spilled_total == 0
 
-    hold(ward, 4)
-    node = probe(ward)["full"]
+    hold(4)
+    node = probe(ward)["head"]
     assert (node.verdict, node.placement, node.put_speed) == ("warn", "memory", None)
     assert node.fallback >= 50 * MiB
     assert node.spilled_total >= 50 * MiB
@@ -118,15 +97,12 @@ def test_the_probe_evicts_nothing_and_sees_an_overflow(ward):
     assert node.used <= STORE
     assert "--object-store-memory=" in node.advice
 
-    hold(ward, 0)
-    until(lambda: probe(ward)["full"].verdict == "ok")
+    hold(0)
+    until(lambda: probe(ward)["head"].verdict == "ok")
 
-
-def test_a_paused_worker_does_not_hold_up_the_probe(ward):
-    worker = psutil.Process(hold(ward, 0))
     worker.suspend()
     try:
-        node = probe(ward)["full"]
+        node = probe(ward)["head"]
     finally:
         worker.resume()
     assert (node.placement, node.capacity, node.used) == ("memory", STORE, None)
@@ -137,21 +113,31 @@ def test_a_silent_node_is_reported_with_the_others(ward, nodes):
     (raylet,) = (process for process in family if process.name() == "raylet")
     raylet.suspend()
     try:
-        found = probe(ward, timeout=5)
+        found = probe(ward, timeout=3)
     finally:
         raylet.resume()
     assert (found["disk"].verdict, found["disk"].placement) == ("fail", None)
-    assert "did not answer within 5s" in found["disk"].advice
+    assert "did not answer within 3s" in found["disk"].advice
     assert found.keys() == nodes.keys()
 
 
-def test_the_command_fails_when_a_check_does(ward):
-    done = cli("doctor", "--timeout=2m", env=ward.env, check=False)
+def test_the_command_fails_for_a_store_on_disk_or_unwritable_scratch_and_names_the_dashboard(ward, tmp_path):
+    (tmp_path / "file").touch()
+    # What Ray's head records when it serves a dashboard, under the names that Ray itself reads.
+    ward.ray("ray.experimental.internal_kv._internal_kv_put('webui:url', '127.0.0.1:8265', namespace='dashboard')")
+    configure(ward, re.sub(r"(?<=scratch_dir = ').*'", f"{tmp_path}/file/scratch'", ward.config))
+    try:
+        done = cli("doctor", "--timeout=2m", env=ward.env, check=False)
+    finally:
+        configure(ward, ward.config)
     assert done.returncode == 1
     for check in ("nodes", "versions", "relay", "isolation"):
         assert re.search(rf"^{check} +ok ", done.stdout, re.MULTILINE), done.stdout + done.stderr
-    assert re.search(r"^shared memory +fail ", done.stdout, re.MULTILINE)
-    assert "without `--plasma-directory`" in done.stdout
+    for check in ("scratch", "shared memory"):
+        assert re.search(rf"^{check} +fail ", done.stdout, re.MULTILINE)
+    said = " ".join(done.stdout.split())
+    assert "without `--plasma-directory`" in said and "http://127.0.0.1:8265" in said
+    assert "file/scratch cannot be written (Not a directory)" in said
 
 
 def test_the_command_passes_a_healthy_cluster(cluster):
@@ -162,25 +148,7 @@ def test_the_command_passes_a_healthy_cluster(cluster):
     assert report["dashboard"] is None
 
 
-def test_scratch_that_cannot_be_written_and_the_dashboards_address(ward, tmp_path):
-    (tmp_path / "file").touch()
-    ward.up(f'scratch_dir = "{tmp_path}/file/scratch"\n{CONFIG}')
-    # What Ray's head records when it serves a dashboard, under the names that Ray itself reads.
-    ward.ray("ray.experimental.internal_kv._internal_kv_put('webui:url', '127.0.0.1:8265', namespace='dashboard')")
-    try:
-        diagnosis = diagnose(ward.address, timeout=120)
-    finally:
-        ward.up(CONFIG)
-    checks = {check.name: check for check in diagnosis.checks}
-    assert checks["scratch"].verdict == "fail"
-    assert "file/scratch cannot be written (Not a directory)" in checks["scratch"].detail
-    assert "http://127.0.0.1:8265" in str(diagnosis)
-
-
 def test_a_kernel_on_a_slow_node_warns_once_and_can_run_the_probe(ward, starter, capfd):
-    starter(cluster=ward.address, label_selector={"name": "head"}).execute("1")
-    assert "object store" not in capfd.readouterr().err
-
     kernel = starter(cluster=ward.address, label_selector={"name": "disk"})
     kernel.execute("1")
     kernel.restart()

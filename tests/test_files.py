@@ -2,43 +2,37 @@
 
 import os
 import random
-import subprocess
+import re
 import threading
 from pathlib import Path
 
 import pytest
 from jupyter_client.manager import KernelManager
-from support import RayCluster, cli, cli_json, until, value
+from kernelspecs import install
+from support import cli, cli_json, until, value
+from ward import ward  # noqa: F401
 
 import raykernels
 
-UNSHARE = ["unshare", "--mount", *(["--map-root-user"] if os.getuid() else [])]
+# ruff: noqa: F811
+
+HELPERS = "class Box:\n    pass\ndef answer():\n    return 1\n"
+ON_HEAD = ["--label", "name=head"]
 
 
 @pytest.fixture(scope="module")
-def projects(tmp_path_factory):
-    return tmp_path_factory.mktemp("projects")
-
-
-@pytest.fixture(scope="module")
-def blind(projects, tmp_path_factory):
-    if subprocess.run([*UNSHARE, "true"], capture_output=True).returncode:
+def blind(ward):
+    if not ward.blind:
         pytest.skip("needs mount namespaces")
-    scratch = tmp_path_factory.mktemp("scratch")
-    hide = 'mount -t tmpfs none "$1" && mount -t tmpfs none "$2" && shift 2 && exec "$@"'
-    prefix = [*UNSHARE, "sh", "-c", hide, "sh", str(projects), str(scratch)]
-    with RayCluster(cpus=4, prefix=prefix) as cluster:
-        cluster.add_node("other", 4, prefix=prefix)
-        cluster.up(f"scratch_dir = '{scratch}'\n[pool]\nspares = 1")
-        yield cluster
+    return ward
 
 
 @pytest.fixture
-def folder(projects, request):
-    folder = projects / request.node.name[:30] / "analysis"
+def folder(blind, request):
+    folder = blind.projects / request.node.name[:30] / "analysis"
     folder.mkdir(parents=True)
     (folder / "data.csv").write_text("a,b\n1,2\n")
-    (folder / "helpers.py").write_text("class Box:\n    pass\ndef answer():\n    return 1\n")
+    (folder / "helpers.py").write_text(HELPERS)
     return folder
 
 
@@ -48,8 +42,7 @@ def start_in(blind, folder, starter):
 
 
 def test_a_notebook_in_a_subfolder_reads_the_file_beside_it(blind, folder):
-    cli("install", "blind", "--user", "--cluster", blind.address, env={"RAYKERNELS_CLUSTER": blind.address})
-    manager = KernelManager(kernel_name="blind")
+    manager = KernelManager(kernel_name=install("blind", "provisioner", "--cluster", blind.address, *ON_HEAD))
     manager.start_kernel(cwd=str(folder), env={**os.environ, "JPY_SESSION_NAME": str(folder / "notebook.ipynb")})
     client, printed = manager.blocking_client(), []
     client.start_channels()
@@ -64,8 +57,17 @@ def test_a_notebook_in_a_subfolder_reads_the_file_beside_it(blind, folder):
     assert (folder / "out.txt").exists()
 
 
-def test_edits_reach_autoreload_and_outputs_return_during_a_cell(start_in, folder):
+def test_a_days_work_in_one_folder(start_in, folder, capfd):
+    """One kernel goes through all of it, since each start takes seconds."""
     kernel = start_in()
+    edits_reach_autoreload_and_outputs_return_during_a_cell(kernel, folder)
+    a_ray_task_on_another_node_imports_the_module_beside_the_notebook(kernel, folder)
+    kernel.restart()
+    the_folder_follows_through_a_move_and_hibernation(kernel, folder)
+    assert "sync" not in capfd.readouterr().err
+
+
+def edits_reach_autoreload_and_outputs_return_during_a_cell(kernel, folder):
     kernel.execute("%load_ext autoreload\n%autoreload 2\nimport helpers, os, time").raise_for_error()
     for answer in (2, 3):
         (folder / "helpers.py").write_text(f"def answer():\n    return {answer}\n")
@@ -82,34 +84,32 @@ def test_edits_reach_autoreload_and_outputs_return_during_a_cell(start_in, folde
     assert value(kernel, "import helpers\nhelpers.answer()") == 3
 
 
-def test_a_ray_task_on_another_node_imports_the_module_beside_the_notebook(start_in, folder):
+def a_ray_task_on_another_node_imports_the_module_beside_the_notebook(kernel, folder):
     (folder / "package").mkdir()
     (folder / "package/__init__.py").write_text("NAME = 'package'")
     code = """
         import helpers, ray
         ray.init()
-        @ray.remote(label_selector={"name": "other"})
+        @ray.remote(label_selector={"name": "disk"})
         def task():
             import package
             return helpers.answer(), package.NAME, ray.get_runtime_context().get_node_id()
         ray.get(task.remote())
     """
-    kernel = start_in()
     answer, name, node = value(kernel, code)
-    assert (answer, name) == (1, "package") and node != kernel.info().node_id
+    assert (answer, name) == (3, "package") and node != kernel.info().node_id
 
 
-def test_the_folder_follows_a_kernel_through_a_move_and_hibernation(start_in, folder, capfd):
-    kernel = start_in()
+def the_folder_follows_through_a_move_and_hibernation(kernel, folder):
+    (folder / "helpers.py").write_text(HELPERS)
     before = kernel.info().node_id
     kernel.execute("import helpers, pathlib; box = helpers.Box(); pathlib.Path('made').write_text('1')")
-    assert kernel.resize(label_selector={"name": "other"}).moved and kernel.info().node_id != before
+    assert kernel.resize(label_selector={"name": "disk"}).moved and kernel.info().node_id != before
     assert value(kernel, "[open('made').read(), open('data.csv').read(3), type(box).__name__]") == ["1", "a,b", "Box"]
     kernel.hibernate()
     (folder / "data.csv").write_text("new")
     assert value(kernel, "[open('data.csv').read(), helpers.answer()]") == ["new", 1]
-    assert sorted(os.listdir(folder)) == ["data.csv", "helpers.py", "made"]
-    assert "sync" not in capfd.readouterr().err
+    assert sorted(os.listdir(folder)) == ["data.csv", "helpers.py", "log.txt", "made", "package"]
 
 
 def test_ignored_outputs_are_named_outlast_the_kernel_and_move_by_cp(blind, start_in, folder, capfd):
@@ -127,14 +127,14 @@ def test_ignored_outputs_are_named_outlast_the_kernel_and_move_by_cp(blind, star
     refused = cli("cp", "train:../../../../elsewhere", ".", check=False, **where)
     assert refused.returncode == 1 and "outside the kernel's working directory" in refused.stderr
     kernel.close()
-    assert capfd.readouterr().err.count("checkpoints (in .gitignore)") == 1
+    assert len(re.findall(r"checkpoints(, weights.bin)? \(in .gitignore\)", capfd.readouterr().err)) == 1
     assert not (folder / "checkpoints").exists()
     assert "Copied 1 file (5 MiB)" in cli("cp", "train:checkpoints", "checkpoints", **where).stdout
     assert (folder / "checkpoints/last.pt").read_bytes() == content
 
 
 def test_a_detached_kernel_has_its_files_when_the_command_returns(blind, folder):
-    cli("start", "--name", "lasting", "--workdir", folder, env=blind.env)
+    cli("start", "--name", "lasting", "--workdir", folder, *ON_HEAD, env=blind.env)
     kernel = raykernels.get("lasting", cluster=blind.address)
     try:
         assert value(kernel, "open('data.csv').read(3)") == "a,b"
@@ -142,7 +142,10 @@ def test_a_detached_kernel_has_its_files_when_the_command_returns(blind, folder)
         kernel.close()
 
 
-def test_a_folder_that_the_node_shares_is_used_as_it_is(blind, starter, tmp_path):
-    kernel = starter(workdir=tmp_path, cluster=blind.address)
+def test_a_folder_that_the_node_shares_is_used_as_it_is_and_a_healthy_node_gives_no_warning(
+    ward, starter, tmp_path, capfd
+):
+    kernel = starter(workdir=tmp_path, cluster=ward.address, label_selector={"name": "head"})
     assert Path(value(kernel, "import os\nos.getcwd()")) == tmp_path.resolve()
     assert os.listdir(tmp_path) == []
+    assert "object store" not in capfd.readouterr().err

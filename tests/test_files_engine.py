@@ -153,9 +153,9 @@ async def test_changes_go_out_before_a_cell_and_come_back_by_themselves(world, p
 
 @on_a_loop
 async def test_an_unchanged_folder_costs_no_call_and_no_wait(world):
-    put(world.folder, {f"d{n % 20}/{n}.txt": str(n) for n in range(1200)})
+    put(world.folder, {f"d{n % 20}/{n}.txt": str(n) for n in range(520)})  # more than one call names
     workdir, there, node = await world.kernel()
-    assert len(tree(there)) == 1200
+    assert len(tree(there)) == 520
     put(there, {"out.txt": "x"})
     await until((world.folder / "out.txt").exists)
     await workdir.before_cell()
