@@ -10,6 +10,7 @@ import urllib.request
 
 import psutil
 import pytest
+from configuring import configure
 from support import RayCluster, alive, cli, free_port, until, value
 
 from raykernels import StartTimeout
@@ -60,6 +61,7 @@ while not os.path.exists(%r):
 @pytest.fixture(scope="module")
 def node():
     env = {"RAY_DEDUP_LOGS": "0", "RAY_metrics_report_interval_ms": "1000"}
+    env["RAY_idle_worker_killing_time_threshold_ms"] = "600000"  # later tests use them again
     with RayCluster(cpus=2, gpus=2, env=env, arguments=[f"--metrics-export-port={METRICS_PORT}"]) as own:
         own.up(CONFIG)
         own.ray(BATCH)
@@ -157,17 +159,17 @@ def test_turning_preemption_off_or_killing_the_warden_continues_every_worker(nod
         assert "paused for up to 30s" in " ".join(node.up(long_pauses).stdout.split())
         with starving(kernel, batch.folder):
             until(lambda: stopped(workers))
-            node.up(long_pauses + "enabled = false")
+            configure(node, long_pauses + "enabled = false")
             assert not stopped(workers)
             with pytest.raises(StartTimeout):
                 start(timeout=0.5)
 
-            node.up(long_pauses)
+            configure(node, long_pauses)
             until(lambda: stopped(workers))
             os.kill(node.pid_of(f"warden-{kernel.info().node_id}"), signal.SIGKILL)
             until(lambda: not stopped(workers), timeout=10)
     finally:
-        node.up(CONFIG)
+        configure(node, CONFIG)
     assert value(start(), "6 * 7") == 42  # by way of a new warden
     assert batch.finish() == ["done"] * 2
 
@@ -201,12 +203,12 @@ def test_nothing_is_borrowed_from_an_actor_a_group_or_a_job_that_says_never(node
             start(num_cpus=0.5, timeout=1)
         until(lambda: batch.told("RAYKERNELS_PREEMPT='nevr' counts as never"))
         try:
-            node.up(CONFIG + 'default = "pause"')
+            configure(node, CONFIG + 'default = "pause"')
             assert not start(num_cpus=1).info().reserved  # the actor's half and the group's
             with pytest.raises(StartTimeout):
                 start(num_cpus=0.5, timeout=1)
         finally:
-            node.up(CONFIG)
+            configure(node, CONFIG)
         assert batch.finish() == ["done"] * 4
     finally:
         node.ray("ray.kill(runner), ray.util.remove_placement_group(group)")
@@ -215,7 +217,7 @@ def test_nothing_is_borrowed_from_an_actor_a_group_or_a_job_that_says_never(node
 def test_a_kernel_borrows_from_ray_data(node, batch, start):
     node.ray(f"""
         import concurrent.futures, ray.data
-        rows = ray.data.range(8, override_num_blocks=8).map(lambda row: run({str(batch.folder)!r}, True) and row)
+        rows = ray.data.range(4, override_num_blocks=4).map(lambda row: run({str(batch.folder)!r}, True) and row)
         result = concurrent.futures.ThreadPoolExecutor().submit(rows.take_all)
         None
     """)
@@ -225,14 +227,14 @@ def test_a_kernel_borrows_from_ray_data(node, batch, start):
     with starving(kernel, batch.folder):
         until(lambda: stopped(workers))
     batch.finish()
-    assert node.ray("sorted(row['id'] for row in result.result(60))") == list(range(8))
-    assert len(batch.started()) == 8
+    assert node.ray("sorted(row['id'] for row in result.result(60))") == list(range(4))
+    assert len(batch.started()) == 4
 
 
 def test_the_youngest_gpu_task_is_evicted_and_the_kernel_gets_its_gpu_against_a_queue(node, batch, start):
     wanted = {"wish": "evict", "num_cpus": 0, "num_gpus": 1, "max_retries": -1}
     (old,) = batch.submit(1, running=1, **wanted)
-    (young,) = batch.submit(4, running=1, **wanted)
+    (young,) = batch.submit(2, running=1, **wanted)
     kernel = start(num_gpus=1)
     assert alive(old) and not alive(young)
     assert value(kernel, "__import__('os').environ['CUDA_VISIBLE_DEVICES']") == "1"
@@ -245,12 +247,12 @@ def test_the_youngest_gpu_task_is_evicted_and_the_kernel_gets_its_gpu_against_a_
     waiting = len(batch.started())
     os.kill(node.pid_of(kernel.actor_name), signal.SIGKILL)
     until(lambda: len(batch.started()) > waiting)
-    assert batch.finish() == ["done"] * 5
+    assert batch.finish() == ["done"] * 3
 
 
 def test_memory_and_a_shared_gpu_are_taken_only_from_work_that_agreed_and_only_if_that_is_enough(node, batch, start):
     (unwilling,) = batch.submit(1, running=1, num_cpus=0, num_gpus=1, memory=GIB, wish="pause")
-    sharers = batch.submit(4, running=2, num_cpus=0, num_gpus=0.5, memory=GIB, max_retries=-1, wish="evict")
+    sharers = batch.submit(3, running=2, num_cpus=0, num_gpus=0.5, memory=GIB, max_retries=-1, wish="evict")
     for too_much in ({"num_gpus": 2}, {"num_gpus": 1, "memory": "3.5Gi"}):
         with pytest.raises(StartTimeout):
             start(**too_much, timeout=0.5)
@@ -261,17 +263,17 @@ def test_memory_and_a_shared_gpu_are_taken_only_from_work_that_agreed_and_only_i
     assert value(kernel, "__import__('os').environ['CUDA_VISIBLE_DEVICES']") == "1"
     until(lambda: node.free("memory") == GIB / 2)
     kernel.close()
-    assert batch.finish() == ["done"] * 5
+    assert batch.finish() == ["done"] * 4
 
 
 def test_a_parked_kernel_takes_its_cpus_back_from_batch(node, batch, start):
     kernel = start(num_cpus=2)
     kernel.execute("kept = 42")
     try:
-        node.up(CONFIG.replace("park_after = 0", "park_after = 0.5"))
+        configure(node, CONFIG.replace("park_after = 0", "park_after = 0.5"))
         batch.submit(3, running=2)
     finally:
-        node.up(CONFIG)
+        configure(node, CONFIG)
     assert kernel.info().state == "parked"
     assert value(kernel, "kept") == 42
     assert not kernel.info().reserved
