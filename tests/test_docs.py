@@ -24,7 +24,10 @@ def blocks(language):
     "code", [block for block in blocks("python") if re.match("import (ray, )?raykernels\n\n", block.values[0])]
 )
 def test_an_example_runs(cluster, code, tmp_path):
-    python(code, cwd=tmp_path, env={"RAY_ADDRESS": cluster.address})
+    if "ray.init" in code:  # which this process must never call
+        python(code, cwd=tmp_path, env={"RAY_ADDRESS": cluster.address})
+    else:
+        exec(code, {})
 
 
 @pytest.mark.parametrize("text", blocks("toml"))

@@ -22,7 +22,7 @@ from raykernels.node.transfer import LARGE, PIECE, Incoming, Outgoing
 
 @pytest.fixture(scope="module")
 def kernel(cluster):
-    with raykernels.start(num_cpus=0.1) as kernel:
+    with raykernels.start(num_cpus=0.1, memory="512Mi") as kernel:
         yield kernel
 
 
@@ -140,10 +140,9 @@ def test_an_interrupted_transfer_frees_what_it_held(kernel):
     assert run(kernel, "del big; alive(), 'half' in globals()") == "(None, False)"
 
 
-def test_a_push_that_would_end_the_kernel_is_refused(start):
-    kernel = start(num_cpus=0.1, memory="256Mi")
-    with pytest.raises(InvalidRequest, match=r"big would take 512 MiB.*of its 256 MiB"):
-        kernel.push(big=np.zeros(2**29, "u1"))
+def test_a_push_that_would_end_the_kernel_is_refused(kernel):
+    with pytest.raises(InvalidRequest, match=r"big would take 1 GiB.*of its 512 MiB"):
+        kernel.push(big=np.zeros(2**30, "u1"))
     assert run(kernel, "1") == "1"
 
 

@@ -11,6 +11,7 @@ import urllib.request
 import pytest
 from support import free_port, value
 
+import raykernels
 from raykernels.errors import InvalidRequest
 
 WEB_SERVER = """
@@ -44,8 +45,35 @@ def exchange(address, data):
         return answer.read()
 
 
-def test_a_web_server_that_the_kernel_starts_is_reachable(start, tmp_path):
-    kernel = start(workdir=tmp_path)
+@pytest.fixture(scope="module")
+def kernel(cluster, tmp_path_factory):
+    """The last test ends it."""
+    with raykernels.start(num_cpus=0.1, workdir=tmp_path_factory.mktemp("ports")) as kernel:
+        yield kernel
+
+
+def test_streams_arrive_whole_and_only_the_kernels_ports_are_forwarded(kernel):
+    port = value(kernel, REVERSER)
+    address = kernel.forward(port)
+    messages = [random.Random(size).randbytes(size) for size in (0, 1, 70_000, 3_000_000)]
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda data: exchange(address, data)[::-1], messages)) == messages
+    with pytest.raises(InvalidRequest, match="Cannot listen on local port"):
+        kernel.forward(port, port)
+    with pytest.raises(InvalidRequest, match="from 1 to 65535"):
+        kernel.forward("6006")
+
+    kernel.execute("server.shutdown(); server.server_close()").raise_for_error()
+    with socket.create_server(("127.0.0.1", port)) as successor:
+        assert exchange(address, b"") == b""
+        with pytest.raises(InvalidRequest, match=f"listens on port {port}"):
+            kernel.forward(port)
+        successor.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            successor.accept()
+
+
+def test_a_web_server_that_the_kernel_starts_is_reachable_until_the_kernel_ends(kernel):
     port = value(kernel, WEB_SERVER)
     address = kernel.forward(port)
     assert address != f"127.0.0.1:{port}" and kernel.forward(port) == address
@@ -68,25 +96,3 @@ def test_a_web_server_that_the_kernel_starts_is_reachable(start, tmp_path):
             forwarding.kill()
     with pytest.raises(ConnectionRefusedError):
         exchange(address, b"")
-
-
-def test_streams_arrive_whole_and_only_the_kernels_ports_are_forwarded(start):
-    kernel = start()
-    port = value(kernel, REVERSER)
-    address = kernel.forward(port)
-    messages = [random.Random(size).randbytes(size) for size in (0, 1, 70_000, 3_000_000)]
-    with concurrent.futures.ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(lambda data: exchange(address, data)[::-1], messages)) == messages
-    with pytest.raises(InvalidRequest, match="Cannot listen on local port"):
-        kernel.forward(port, port)
-    with pytest.raises(InvalidRequest, match="from 1 to 65535"):
-        kernel.forward("6006")
-
-    kernel.execute("server.shutdown(); server.server_close()").raise_for_error()
-    with socket.create_server(("127.0.0.1", port)) as successor:
-        assert exchange(address, b"") == b""
-        with pytest.raises(InvalidRequest, match=f"listens on port {port}"):
-            kernel.forward(port)
-        successor.setblocking(False)
-        with pytest.raises(BlockingIOError):
-            successor.accept()

@@ -146,7 +146,7 @@ def test_the_commands_from_a_token_to_its_revocation(site, tmp_path):
 
 
 def test_a_holder_stays_within_profiles_and_quota(site, starter, tmp_path, capsys):
-    dave, member = site.issue("dave"), site.issue("erin", groups=("vision",))
+    dave = site.issue("dave")
     for error, arguments in [
         (AccessDenied, {"profile": "special"}),
         (AccessDenied, {"namespace": "erin"}),
@@ -162,11 +162,9 @@ def test_a_holder_stays_within_profiles_and_quota(site, starter, tmp_path, capsy
     with pytest.raises(AccessDenied, match="the profile 'special'"):
         ask(dave, ops.Connect("b" * 16, "client", forged))
 
-    kernel, _ = starter(cluster=dave.name), starter(cluster=dave.name)
-    with pytest.raises(QuotaExceeded, match="may run 2 kernels"):
+    kernel = starter(cluster=dave.name)
+    with pytest.raises(QuotaExceeded, match="may run 1 kernel"):
         starter(cluster=dave.name)
-    for profile in ("special", "small", "small"):
-        assert starter(cluster=member.name, profile=profile).info().profile == profile
 
     for error, arguments in [
         (QuotaExceeded, {"resources": {"widget": 1}}),
@@ -182,9 +180,11 @@ def test_a_holder_stays_within_profiles_and_quota(site, starter, tmp_path, capsy
     assert kernel.info().resources == {"CPU": 0.5, "memory": 2**29}
 
 
-def test_a_revival_is_judged_by_the_credential_that_asks(site, starter):
+def test_a_group_gives_profiles_and_a_quota_and_a_revival_is_judged_by_the_credential_that_asks(site, starter):
     member, plain = site.issue("fay", groups=("vision",)), site.issue("fay")
-    kernel = starter(cluster=member.name, profile="special")
+    other, kernel = (starter(cluster=member.name, profile=profile) for profile in ("small", "special"))
+    assert [other.info().profile, kernel.info().profile] == ["small", "special"]
+    other.close()
     dead = site.ask(ops.StopKernel(kernel.info().id, "to be revived"))
     with pytest.raises(QuotaExceeded, match="widget"):
         ask(plain, ops.Connect(dead.id, "client", Request(namespace="fay", name=dead.name), life=1000))
@@ -230,10 +230,11 @@ def test_kernelspecs_and_a_synced_folder_work_with_a_credential(site, tmp_path, 
 
 def test_revoking_cuts_a_live_link_and_outlasts_a_restart(site, starter):
     kept, lost = site.issue("ivy"), site.issue("ivy")
-    safe, cut = starter(cluster=kept.name), starter(cluster=lost.name)
+    safe = starter(cluster=kept.name)
     safe.execute("x = 1")
-    with pytest.raises(AccessDenied):
+    with raykernels.get(safe.name, cluster=lost.name) as cut, pytest.raises(AccessDenied):
         cut.execute("import time; print('on', flush=True); time.sleep(600)", on_output=lambda _: site.revoke(lost))
+    safe.interrupt()
 
     site.ray.ray("ray.kill(ray.get_actor('relay', namespace='raykernels'))")
     assert value(safe, "x") == 1

@@ -53,6 +53,7 @@ def prepare(spawner):
     else:
         token = lambda spawner: spawner.api_token
         spawner.environment = {{"JUPYTER_GATEWAY_URL": url, "JUPYTER_GATEWAY_AUTH_TOKEN": token}}
+    spawner.environment["JUPYTER_NO_CONFIG"] = "1"  # without JupyterLab's extensions it starts sooner
 
 
 c.Spawner.pre_spawn_hook = prepare

@@ -23,17 +23,25 @@ from raykernels.wire.users import Credential, Issue, Revoke
 V1 = "v1.kernel.websocket.jupyter.org"
 CONFIG = """
 park_after = 0
+pool.spares = 0
+preemption.enabled = false
 
 [users]
 profiles = ["small", "locked"]
 max_kernels = 3
 
 [quotas.default]
+kernels = 1
+
+[quotas.eve]
+kernels = 2
+
+[quotas.gus]
 kernels = 2
 
 [groups.vision]
 profiles = ["special"]
-quota = { kernels = 3 }
+quota = { kernels = 2 }
 
 [profiles.small]
 description = "Small"
