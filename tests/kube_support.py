@@ -5,6 +5,7 @@ import contextlib
 import http.server
 import json
 import os
+import shlex
 import shutil
 import signal
 import ssl
@@ -19,7 +20,7 @@ import pytest
 import yaml
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
-from support import Node, free_port, until
+from support import RAY, Node, free_port, until
 
 PROGRAMS = ("etcd", "kube-apiserver", "kube-controller-manager")
 AUTOSCALER = """
@@ -66,7 +67,10 @@ class ControlPlane:
 
     def _run(self, name, *arguments):
         with (self.folder / f"{name}.log").open("w") as log:
-            self._processes.append(subprocess.Popen([self._programs[name], *arguments], stdout=log, stderr=log))
+            env = {**os.environ, "GOGC": "400"}  # memory for CPU time
+            self._processes.append(
+                subprocess.Popen([self._programs[name], *arguments], stdout=log, stderr=log, env=env)
+            )
 
     def start(self):
         store, peer, key = f"http://127.0.0.1:{free_port()}", f"http://127.0.0.1:{free_port()}", self.folder / "key"
@@ -83,6 +87,7 @@ class ControlPlane:
             *("--authorization-mode=RBAC", f"--token-auth-file={tokens}", "--service-cluster-ip-range=10.96.0.0/16"),
             *(f"--service-account-key-file={key}", f"--service-account-signing-key-file={key}"),
             "--service-account-issuer=https://kubernetes.default.svc",
+            "--enable-priority-and-fairness=false",
             "--enable-admission-plugins=OwnerReferencesPermissionEnforcement",
         )
 
@@ -188,11 +193,11 @@ def flaky_proxy(plane, token, fault):
 class Operator:
     """Keeps Pod objects in line with one RayCluster, as KubeRay does. Its head only claims to serve."""
 
-    keys = None
+    keys, pause = None, 0.1
 
     def __init__(self, plane, namespace, name):
         self.plane, self.namespace, self.name = plane, namespace, name
-        self.pods, self._failed, self._error = {}, False, None
+        self.pods, self._failed, self._error, self._told = {}, False, None, None
         self._stop, self._thread = threading.Event(), threading.Thread(target=self._loop)
 
     def __enter__(self):
@@ -209,7 +214,7 @@ class Operator:
 
     def _loop(self):
         try:
-            while not self._stop.wait(0.2):
+            while not self._stop.wait(self.pause):
                 self._reconcile()
         except Exception as error:
             self._error = error
@@ -293,7 +298,9 @@ class Operator:
         if settings := self.plane.get("ConfigMap", self.namespace, f"{self.name}-settings"):
             report = {"pod": self.head_uid, "settings": digest(settings["data"]["settings.json"]), "keys": self.keys}
             data = {"report": base64.b64encode(json.dumps(report | self.report).encode()).decode()}
-            self.plane.patch("Secret", self.namespace, f"{self.name}-access", {"data": data})
+            if data != self._told:
+                made = self.plane.patch("Secret", self.namespace, f"{self.name}-access", {"data": data}).is_success
+                self._told = data if made else None
 
     def stop(self, name):
         pass
@@ -301,6 +308,8 @@ class Operator:
 
 class RayOperator(Operator):
     """Also runs each pod's command as a process, with the options that KubeRay gives Ray, and Ray's own autoscaler."""
+
+    pause = 0.5
 
     def __init__(self, plane, namespace, name):
         super().__init__(plane, namespace, name)
@@ -338,7 +347,7 @@ class RayOperator(Operator):
         else:
             options["address"] = self.address
         flags = " ".join(f"--{key}={value}" for key, value in (options | group["rayStartParams"]).items())
-        line = f"ray start --block --disable-usage-stats {'--head --no-monitor' * head} {flags}"
+        line = f"{shlex.join(RAY)} start --block --disable-usage-stats {'--head --no-monitor' * head} {flags}"
         env = {key: value for key, value in os.environ.items() if not key.startswith(("RAYKERNELS_", "KUBECONFIG"))}
         env |= {entry["name"]: entry.get("value", pod["metadata"]["uid"]) for entry in container["env"]}
         env |= {
@@ -351,6 +360,8 @@ class RayOperator(Operator):
             "RAY_NODE_TYPE_NAME": group["groupName"],
             "RAY_enable_autoscaler_v2": "true",
             "RAY_enable_metrics_collection": "0",
+            "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
+            "REPORTER_UPDATE_INTERVAL_MS": "600000",
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
         }

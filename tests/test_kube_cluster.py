@@ -87,7 +87,7 @@ class Site:
 def make_site(plane, monkeypatch, tmp_path):
     monkeypatch.setenv("RAYKERNELS_HOME", str(tmp_path / "home"))
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
-    monkeypatch.setattr(watching, "POLL", 0.2)
+    monkeypatch.setattr(watching, "POLL", 0.1)
     monkeypatch.setattr(server, "WAITS", (0.01,) * 5)
     return lambda **changes: Site(plane, monkeypatch, **changes)
 
@@ -285,6 +285,7 @@ def test_from_the_file_to_a_cell_on_a_pod_of_its_own_to_a_suspended_cluster(make
         head={"cpus": 1, "memory": "1Gi"},
         groups={"alone": {"isolated": True, "cpus": 1, "memory": "1Gi", "max": 2, "resources": {"widget": 1}}},
         profiles={"private": {"group": "alone"}},
+        service={"pool": {"spares": 0}, "preemption": {"enabled": False}},
     )
 
     def pods():
