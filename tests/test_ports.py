@@ -17,8 +17,8 @@ from raykernels.errors import InvalidRequest
 WEB_SERVER = """
     import subprocess, sys
     open("page.txt", "w").write("from the kernel")
-    command = [sys.executable, "-u", "-m", "http.server", "0", "--bind", "127.0.0.1"]
-    server = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
+    command = f"{sys.executable} -u -m http.server 0 --bind 127.0.0.1 &"  # so it is no child of the kernel's
+    server = subprocess.Popen(command, shell=True, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
     int(server.stdout.readline().split()[5])
 """
 REVERSER = """

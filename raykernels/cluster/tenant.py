@@ -84,10 +84,14 @@ class Tenant:
         self.scratch = self.confinement.scratch
         self.files = FileService(self.scratch)
         self.files.may_share = not self.confinement.sandboxed
-        self.ports = PortService(
-            lambda: self.process.ready.pid if self.process else None,
-            lambda: self.process.ready.dialer if self.process else "",
-        )
+        self.ports = PortService(self._owner_of_ports, lambda: self.process.ready.dialer if self.process else "")
+
+    def _owner_of_ports(self) -> int | None:
+        """The keeper adopts servers that were put in the background, but is outside a sandbox's own network."""
+        if self.process is None:
+            return None
+        ready = self.process.ready
+        return ready.pid if ready.dialer else ready.keeper
 
     @property
     def request(self) -> Request:
