@@ -69,6 +69,7 @@ def start(cluster, starter):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Under xdist, one worker has the shared cluster, and each other file stays together with its own."""
+    """Under xdist, the tests of a cluster that several files use go to one worker. Each other file stays together."""
     for item in items:
-        item.add_marker(pytest.mark.xdist_group("shared" if "cluster" in item.fixturenames else item.path.stem))
+        shared = [name for name in ("cluster", "shared_site", "ward") if name in item.fixturenames]
+        item.add_marker(pytest.mark.xdist_group(shared[0] if shared else item.path.stem))
