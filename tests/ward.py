@@ -35,7 +35,8 @@ def build(stack, projects, scratch):
     blind = subprocess.run([*UNSHARE, "true"], capture_output=True).returncode == 0
     prefix = [*UNSHARE, "sh", "-c", HIDE, "sh", str(projects), str(scratch)] if blind else []
     disk = stack.enter_context(tempfile.TemporaryDirectory(prefix="a store ", dir="/var/tmp"))
-    cluster = stack.enter_context(RayCluster(cpus=CPUS, prefix=prefix))
+    env = {"RAY_idle_worker_killing_time_threshold_ms": "600000"}  # so that each probe finds a worker
+    cluster = stack.enter_context(RayCluster(cpus=CPUS, env=env, prefix=prefix))
     cluster.add_node("disk", CPUS, prefix=prefix, arguments=[f"--plasma-directory={disk}"])
     # Ray falls back to its temporary folder, so that has to be a disk.
     if blind and mounts.holding(cluster.folder).filesystem != "tmpfs":
