@@ -4,15 +4,14 @@ import contextlib
 import os
 import random
 import signal
-import socket
 import subprocess
 import sys
-import threading
 
 import psutil
 import pytest
 import zmq
 from kernelspecs import install, messages_until_idle, run, running, text_of
+from proxy import Network
 from support import Threads, cli, cli_json, free_port, python, until, value
 
 import raykernels
@@ -21,55 +20,6 @@ from raykernels.wire import frames
 from raykernels.wire.calls import Failure, Return, call_of, decode, encode
 from raykernels.wire.frames import Hello, Kind
 from raykernels.wire.ops import Connect, Connected, ListKernels
-
-
-class Network:
-    """A TCP proxy in front of the relay, which can be cut, or made to swallow what it is given."""
-
-    def __init__(self, relay):
-        host, _, port = relay.rpartition(":")
-        self._target, self._listener = (host, int(port)), socket.create_server(("127.0.0.1", 0))
-        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
-        self.up, self.seen, self._pairs, self._silenced = True, bytearray(), [], set()
-        threading.Thread(target=self._accept, daemon=True).start()
-
-    def _accept(self):
-        with contextlib.suppress(OSError):
-            while near := self._listener.accept()[0]:
-                try:
-                    far = socket.create_connection(self._target if self.up else ("127.0.0.1", 1))
-                except OSError:
-                    near.close()
-                    continue
-                self._pairs.append((near, far))
-                for ends in ((near, far), (far, near)):
-                    ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                    threading.Thread(target=self._pump, args=ends, daemon=True).start()
-
-    def _pump(self, source, sink):
-        with contextlib.suppress(OSError):
-            while data := source.recv(2**18):
-                if source not in self._silenced:
-                    self.seen += data[: 2**20 - len(self.seen)]
-                    sink.sendall(data)
-        with contextlib.suppress(OSError):
-            if source not in self._silenced:
-                sink.shutdown(socket.SHUT_RDWR)
-
-    def go_half_open(self):
-        self._silenced.update(end for pair in self._pairs for end in pair)
-
-    def cut(self, stay_down=False):
-        self.up = not stay_down
-        for end in [end for pair in self._pairs for end in pair]:
-            with contextlib.suppress(OSError):
-                end.shutdown(socket.SHUT_RDWR)
-
-    def close(self):
-        self.cut()
-        self._listener.shutdown(socket.SHUT_RDWR)
-        for end in (self._listener, *(end for pair in self._pairs for end in pair)):
-            end.close()
 
 
 @pytest.fixture
