@@ -24,6 +24,7 @@ from ..net.rpc import handler, within
 from ..wire.calls import decode, encode
 from ..wire.history import History
 from ..wire.ops import Cell, Launch
+from . import reasons
 from .ops import Freeze, HandOver, Restore, Retire, Status, TakeOver, Thaw
 from .tenant import Tenant
 
@@ -82,7 +83,7 @@ class Handover:
             answer = await self._ask({"op": "save", "path": path, "max_size": most, "force": force})
         report = msgspec.convert(answer, Report)
         if not answer["written"]:
-            lost = "; ".join(f"{name} ({why})" for name, why in report.skipped.items())
+            lost = reasons.variables(report.skipped)
             raise StateLoss(f"This would lose {lost}. Delete those, or go on with force=True.", report.skipped)
         # The kernel could have put a link or a pipe there.
         with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:

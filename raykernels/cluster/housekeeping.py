@@ -14,7 +14,7 @@ from ..net.rpc import handler, spawn
 from ..policy import capacity
 from ..policy.registry import Record
 from ..units import format_duration
-from . import environments, ops, service
+from . import environments, ops, reasons, service
 from .kernels import Kernels
 from .moves import Moves
 from .ops import End
@@ -70,13 +70,11 @@ class Housekeeper:
                 self._fleeing[record.id] = float("inf")
                 spawn(self._flee(record))
         elif record.owner and now > heard + record.request.grace + 1:
-            kernels.bury(
-                record, f"its owner was silent for longer than its grace of {format_duration(record.request.grace)}"
-            )
+            kernels.bury(record, reasons.silent_owner(record.request.grace))
         elif record.state == State.hibernated and now > record.since + config.hibernation.keep:
             kernels.bury(record, f"it was hibernated for {format_duration(config.hibernation.keep)}, and expired")
         elif config.max_lifetime and now > record.info.created + config.max_lifetime:
-            kernels.bury(record, f"it reached the cluster's max_lifetime of {format_duration(config.max_lifetime)}")
+            kernels.bury(record, reasons.too_old(config.max_lifetime))
 
     async def _flee(self, record: Record) -> None:
         """Its node is being drained. Hibernating needs no room elsewhere, and the next cell wakes it there."""

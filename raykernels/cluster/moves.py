@@ -17,14 +17,11 @@ from ..net.rpc import spawn
 from ..policy.capacity import shortfall
 from ..policy.registry import Record
 from ..units import format_resources, format_size
+from . import reasons
 from .actors import Handle
 from .kernels import Kernels
 from .ops import CanResizeHere, Freeze, HandOver, ResizeHere, Restore, Retire, TakeOver, Thaw
 from .placer import Seated, remove_group
-
-
-def _listing(skipped: dict[str, str]) -> str:
-    return "; ".join(f"{name} ({why})" for name, why in skipped.items())
 
 
 class Moves:
@@ -93,7 +90,7 @@ class Moves:
             kernels.registry.refund(record)
             record.actor = kernels.activity[record.id].actor = None
             record.since = kernels.activity[record.id].heard = time.time()
-            lost = f"hibernating lost {_listing(report.skipped)}" if report.skipped else None
+            lost = f"hibernating lost {reasons.variables(report.skipped)}" if report.skipped else None
             record.lost = lost if if_idle else None
             record.update(state=State.hibernated, node_id=None, host=None, pid=None, actor_name=None, usage=Usage())
             record.update(reserved=False, reason=None)
@@ -117,7 +114,7 @@ class Moves:
                 async with self._seated(record, record.request) as seated:
                     skipped = await seated.actor.call(Restore())
                     lost = [record.lost] if record.lost else []
-                    lost += [f"these did not come back: {_listing(skipped)}"] if skipped else []
+                    lost += [f"these did not come back: {reasons.variables(skipped)}"] if skipped else []
                     notice = f"The kernel was hibernated while idle, and {'; '.join(lost)}." if lost else None
                     await self._take_over(record, seated, notice, "Woke.", keep_snapshot=bool(skipped))
         except RayKernelsError as error:
@@ -187,11 +184,13 @@ class Moves:
         async with self._seated(record, new) as seated, self._frozen(record, Freeze(force)) as report:
             skipped = await seated.actor.call(Restore())
             if skipped and not force:
-                raise StateLoss(f"On {seated.spot.node.host} these would not come back: {_listing(skipped)}.", skipped)
+                raise StateLoss(
+                    f"On {seated.spot.node.host} these would not come back: {reasons.variables(skipped)}.", skipped
+                )
             await old.call(HandOver())
             skipped = {**report.skipped, **skipped}
             notice = f"The kernel moved to {seated.spot.node.host}, with {format_resources(new.resources)}."
-            notice += f" It lost {_listing(skipped)}." if skipped else ""
+            notice += f" It lost {reasons.variables(skipped)}." if skipped else ""
             record.request = new
             try:
                 await self._take_over(record, seated, notice, f"Moved, with {format_resources(new.resources)}.")

@@ -12,7 +12,8 @@ from ..net.rpc import spawn
 from ..node import cgroups
 from ..policy import idle
 from ..policy.idle import Step
-from ..units import format_duration, format_size
+from ..units import format_size
+from . import reasons
 from .ops import HibernateIdle, Pressure
 from .tenant import Tenant
 
@@ -62,11 +63,11 @@ class Watch:
         seat, grace = tenant.seat, tenant.request.grace
         if seat.owner and tenant.clients.open and tenant.clients.silence(seat.owner) > grace:
             tenant.clients.forget(seat.owner)
-            return f"its owner was silent for longer than its grace of {format_duration(grace)}"
+            return reasons.silent_owner(grace)
         if tenant.launch is None and tenant.clients.open and now > self._began + LAUNCH_WITHIN:
             return "the client that asked for it went away before it started"
         if seat.config.max_lifetime and now > seat.info.created + seat.config.max_lifetime:
-            return f"it reached the cluster's max_lifetime of {format_duration(seat.config.max_lifetime)}"
+            return reasons.too_old(seat.config.max_lifetime)
         return None
 
     def _measure(self, now: float) -> str | None:
@@ -116,6 +117,6 @@ class Watch:
                 try:
                     await tenant.controller.call(HibernateIdle(tenant.seat.info.id))
                 except StateLoss as error:
-                    lost = "; ".join(f"{name}: {why}" for name, why in list(error.skipped.items())[:5])
+                    lost = reasons.variables(error.skipped, most=5)
                     tenant.reason = f"it stays awake, since hibernating would lose {lost}"
                     tenant.changed(f"Did not hibernate, which would lose {lost}.")
