@@ -7,7 +7,6 @@ import contextlib
 import getpass
 import socket
 import uuid
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -26,6 +25,7 @@ from . import mourner, packages
 from .clusters import Endpoint
 from .files import Workdir
 from .link import Link, Moved
+from .outbox import Outbox
 from .ports import Forwarder
 from .sockets import JupyterSockets
 from .traffic import Conversation, Traffic
@@ -33,7 +33,6 @@ from .traffic import Conversation, Traffic
 UNOWNED_PATIENCE = 600
 SHUTDOWN_FOLLOWS_WITHIN = 0.5
 """Jupyter interrupts a kernel just before it shuts it down, which must not reach one that is to live on."""
-_CELLS = ("execute_request", "raykernels_request")
 
 
 class _Lane:
@@ -76,10 +75,10 @@ class Bridge:
             self._workdir.kernel_name = lambda: self.info.name
         self._forwarder = Forwarder(self.remote(Channel.PORTS))
         self._in_notebook = in_notebook
-        self._ready = self._restarting = self._ending = False
+        self._restarting = self._ending = False
         self._settled = asyncio.Event()
         """It is ready, or there is an error."""
-        self._queue: deque[tuple[Channel, Message, jupyter.Header]] = deque()
+        self._queue = Outbox(self.link, self.traffic, self._workdir)
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._interrupt_later: asyncio.TimerHandle | None = None
 
@@ -88,7 +87,7 @@ class Bridge:
     async def start(self) -> None:
         """Create the kernel, or bring a dead one back. Returns once it answers."""
         assert self.request
-        self.error, self._ready, self._ending = None, False, False
+        self.error, self._queue.ready, self._ending = None, False, False
         self.stopped_on_purpose = self.start_on_demand = False
         self.info = replace(self.info, state=State.pending, reason=None)
         self._settled.clear()
@@ -138,7 +137,7 @@ class Bridge:
     async def describe(self) -> KernelInfo:
         if not self.closed and not self.error:
             with contextlib.suppress(RayKernelsError, asyncio.TimeoutError):
-                if self._ready and self.link.circuit:
+                if self._queue.flowing:
                     self.info = await asyncio.wait_for(self.link.call(ops.Describe()), 5)
                 else:
                     self.info = await self.link.ask(ops.Find(self.info.namespace, self.info.id), patience=1)
@@ -147,7 +146,7 @@ class Bridge:
     async def change(self, op: Op[R]) -> R:
         """Hibernate or resize it."""
         self.check()
-        if self._workdir and self._ready:
+        if self._workdir and self._queue.ready:
             await self._workdir.flush()
         result = await self.link.ask(op)
         info = await self.link.ask(ops.Find(self.info.namespace, self.info.id))
@@ -164,7 +163,7 @@ class Bridge:
 
     async def follow(self, callback: Callable[[dict[str, Any]], None]) -> list[ops.Cell]:
         """The recent cells. `callback` gets each iopub message after them: none is missed, and none comes twice."""
-        if not self._ready:
+        if not self._queue.ready:
             self.subscribe(callback)
             return await self.link.ask(ops.KernelHistory(self.info.id))
         followed = False
@@ -192,7 +191,7 @@ class Bridge:
         try:
             await self._forwarder.close()
             if self._workdir:
-                if not self._ready or not self.link.circuit:
+                if not self._queue.flowing:
                     self._workdir.pause()
                 elif not reason and self.request:
                     await self._workdir.flush()
@@ -252,7 +251,7 @@ class Bridge:
         self._tend_queue(say=True)
 
     def _unready(self) -> None:
-        self._ready = False
+        self._queue.ready = False
         self._settled.clear()
         if self._workdir:
             self._workdir.pause()
@@ -260,13 +259,13 @@ class Bridge:
     def on_attached(self, *, new_actor: bool, forgotten: bool) -> None:
         if forgotten:
             self.traffic.fail_sent(KernelDied("This client was away too long, and the kernel has dropped its output."))
-        if (new_actor or forgotten or not self._ready) and not self.error:
+        if (new_actor or forgotten or not self._queue.ready) and not self.error:
             self._unready()
             if preparing := self._tasks.pop("prepare", None):
                 preparing.cancel()
             self._once("prepare", self._prepare)
         else:
-            self._once("drain", self._drain)
+            self._queue.drain()
 
     async def _prepare(self) -> None:
         try:
@@ -280,10 +279,10 @@ class Bridge:
                 with contextlib.suppress(RayKernelsError):
                     await self.link.ask(ops.StopKernel(self.info.id, str(error).rstrip(".")), patience=5)
             return self.on_gone(error)
-        self._ready = True
+        self._queue.ready = True
         self._settled.set()
         self.waiting.clear()
-        self._once("drain", self._drain)
+        self._queue.drain()
 
     def on_delivery(self, delivery: Delivery) -> None:
         channel, parts, dropped = delivery
@@ -294,7 +293,7 @@ class Bridge:
             self.notice(event.text)
         elif event.restarted:
             self.traffic.fail_sent(KernelDied("The kernel was restarted."), event.shell, quietly=self._restarting)
-        elif self._ready:  # else the answer to the launch says why
+        elif self._queue.ready:  # else the answer to the launch says why
             self.info, self.stopped_on_purpose = replace(self.info, reason=event.reason), event.expected
             self.on_gone(
                 KernelDied(f"The kernel {self.info.name!r} {'ended' if event.expected else 'died'}: {event.reason}.")
@@ -371,7 +370,7 @@ class Bridge:
             return
         self._interrupt_later = None
         self._fail_queue(KeyboardInterrupt("The cell was interrupted before it started."))
-        if self._ready:
+        if self._queue.ready:
             self.link.send(Channel.CONTROL, self.traffic.author.write("interrupt_request", {}))
 
     def _obey_shutdown(self, restart: bool) -> None:
@@ -391,36 +390,27 @@ class Bridge:
             self.on_shutdown(restart)
         elif not codec.fits(message):
             self.traffic.fail(message, InvalidRequest(f"A message may hold {codec.MAX_MESSAGE // 2**20} MiB at most."))
-        elif self._ready and self.link.circuit and (channel != Channel.SHELL or not (self._queue or self._workdir)):
-            self._pass_on(channel, message, header)
-        elif header.msg_type != "usage_request":  # it is sent every few seconds, and is stale by the time
-            self._queue.append((channel, message, header))
+        elif self._queue.offer(channel, message, header):
             self._tend_queue(say=header.msg_type == "execute_request")
 
-    def _pass_on(self, channel: Channel, message: Message, header: jupyter.Header) -> None:
-        self.link.send(channel, message)
-        if header.msg_type in _CELLS and channel == Channel.SHELL:
-            self.traffic.sent(header.msg_id, message, self.link.ledger.journals[channel].end)
-
     def _tend_queue(self, *, say: bool) -> None:
-        """See to the messages that cannot go to the kernel at once."""
-        asleep, down = self.info.state == State.hibernated, self.link.down_since
-        if self._ready and self.link.circuit:
-            return self._once("drain", self._drain)
+        """Get a kernel for the messages that wait, or tell them why there is none."""
+        queue, asleep, down = self._queue, self.info.state == State.hibernated, self.link.down_since
+        if queue.flowing:
+            return queue.drain()
         if asleep or self.error or self.waiting.is_set():
-            self._queue = deque(item for item in self._queue if not self.traffic.stand_in(*item[:2], item[2].msg_type))
+            queue.stand_in()
         if self.error and self.start_on_demand:
-            return self._once("start", self.start) if any(item[2].msg_type in _CELLS for item in self._queue) else None
+            return self._once("start", self.start) if queue.has_cells else None
         if self.error:
             return self._fail_queue(self.error)
-        if asleep and any(channel == Channel.SHELL for channel, _, _ in self._queue):
+        if asleep and any(item.channel == Channel.SHELL for item in queue):
             self._once("wake", self._wake)
         reason = self.info.reason if asleep or self.waiting.is_set() else None
         if down and self._loop.time() > down + 5:
             reason = f"The link is down, and the cell will run when it is back. {self.link.problem}"
-        cells = [message for _, message, header in self._queue if header.msg_type == "execute_request"]
-        if say and cells and reason:
-            self.traffic.deliver(Channel.IOPUB, self.traffic.author.notice(reason, cells[0][HEADER]))
+        if say and reason:
+            queue.say(reason)
 
     async def _wake(self) -> None:
         try:
@@ -429,22 +419,8 @@ class Bridge:
         except RayKernelsError as error:
             self._fail_queue(error)
 
-    async def _drain(self) -> None:
-        while self._queue and self._ready and self.link.circuit:
-            first = self._queue[0]
-            if self._workdir and first[2].msg_type == "execute_request":
-                await self._workdir.before_cell()
-            if self._queue and self._queue[0] is first and self._ready:
-                self._pass_on(*self._queue.popleft())
-
     def _fail_queue(self, error: BaseException, *, quietly: bool = False) -> None:
-        queued, self._queue = self._queue, deque()
-        for item in queued:
-            if item[2].msg_type not in _CELLS:
-                if not self.error:
-                    self._queue.append(item)
-            elif not quietly or item[2].msg_id in self.traffic.conversations:
-                self.traffic.fail(item[1], error)
+        self._queue.fail(error, quietly=quietly, keep_others=not self.error)
 
 
 def _whoami() -> str:

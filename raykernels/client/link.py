@@ -18,12 +18,11 @@ from ..wire.calls import Failure, Op, R, Return, decode, encode
 from ..wire.frames import Kind
 from ..wire.journal import Part
 from ..wire.ops import Connect, Owner
-from ..wire.session import Attach, Attached, Channel, Delivery, Ledger
+from ..wire.session import CALL_CHANNELS, Attach, Attached, Channel, Delivery, Ledger
 from . import relay
 from .clusters import Endpoint
 
 PING_EVERY = 3
-_CALLS = (Channel.MANAGE, Channel.PORTS, Channel.FILES)
 
 
 class Listener(Protocol):
@@ -201,7 +200,7 @@ class Link:
         else:
             session = self.circuit.session
             for delivery in self.circuit.receive(payload):
-                if delivery.channel in _CALLS:
+                if delivery.channel in CALL_CHANNELS:
                     self._caller.answered(decode(delivery.parts[0], Return | Failure))
                 else:
                     self._listener.on_delivery(delivery)

@@ -15,7 +15,7 @@ from ..errors import RayKernelsError
 from ..net.sockets import new_author
 from ..units import format_size
 from ..wire import jupyter
-from ..wire.jupyter import CONTENT, HEADER, IDENTITIES, NO_IDENTITIES, PARENT, Message
+from ..wire.jupyter import CELLS, CONTENT, HEADER, IDENTITIES, NO_IDENTITIES, PARENT, Message
 from ..wire.session import Channel
 from .sockets import JupyterSockets
 
@@ -136,7 +136,7 @@ class Traffic:
         header = jupyter.header_of(request[HEADER])
         if (asker := self.conversations.get(header.msg_id)) and isinstance(error, RayKernelsError):
             asker.inbox.put(error)
-        elif header.msg_type in ("execute_request", "raykernels_request"):
+        elif header.msg_type in CELLS:
             outputs, reply = self.author.failure(request, type(error).__name__, str(error))
             for output in outputs:
                 self.deliver(Channel.IOPUB, output)

@@ -10,14 +10,13 @@ from dataclasses import dataclass
 from ..net.sockets import new_author
 from ..wire import codec, jupyter
 from ..wire.history import History
-from ..wire.jupyter import CONTENT, HEADER, PARENT, Message
+from ..wire.jupyter import CELLS, CONTENT, HEADER, PARENT, Message
 from ..wire.ops import Cell, Ended
 from ..wire.session import Channel
 from .clients import Clients, Held
 from .process import Process
 
-_WORK = frozenset({"execute_request", "raykernels_request"})
-_ACTIVITY = _WORK | {"comm_msg", "complete_request", "inspect_request", "debug_request"}
+_ACTIVITY = CELLS | {"comm_msg", "complete_request", "inspect_request", "debug_request"}
 
 
 @dataclass
@@ -56,7 +55,7 @@ class Cells:
 
     @property
     def waiting(self) -> bool:
-        return any(jupyter.header_of(message[HEADER]).msg_type in _WORK for _, _, message in self.held)
+        return any(jupyter.header_of(message[HEADER]).msg_type in CELLS for _, _, message in self.held)
 
     def serve(self, process: Process | None) -> None:
         """Pass messages to `process` from now on, those held first. With None, hold them all."""
@@ -93,13 +92,13 @@ class Cells:
             self.running.send(channel, client, message)  # the cell may be waiting for this
         elif self._process is None:
             self.held.append((channel, client, message))
-        elif header.msg_type in _WORK and not self.resources:
+        elif header.msg_type in CELLS and not self.resources:
             self.held.append((channel, client, message))
             self._need_resources()
         elif header.msg_type == "kernel_info_request" and channel == Channel.SHELL and self._busy_for_others(client):
             self._introduce(self._process, client, message)
         else:
-            if header.msg_type in _WORK and channel == Channel.SHELL:
+            if header.msg_type in CELLS and channel == Channel.SHELL:
                 self._open[header.msg_id] = self._unanswered[header.msg_id] = _Open(client, message)
                 self.idle.clear()
                 self.on_busy()
@@ -162,7 +161,7 @@ class Cells:
     def fail_held(self, ename: str, evalue: str) -> None:
         held, self.held = self.held, []
         for channel, client, message in held:
-            if jupyter.header_of(message[HEADER]).msg_type in _WORK:
+            if jupyter.header_of(message[HEADER]).msg_type in CELLS:
                 outputs, reply = self._author.failure(message, ename, evalue)
                 for output in outputs:
                     self._clients.publish(output)

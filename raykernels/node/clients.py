@@ -21,7 +21,7 @@ from ..wire.calls import Call, Op, ProtocolError, R, decode, encode
 from ..wire.frames import Kind
 from ..wire.journal import Entry, Journal, Part
 from ..wire.ops import Ended, Event, Leave
-from ..wire.session import Attach, Attached, Channel, Ledger
+from ..wire.session import CALL_CHANNELS, Attach, Attached, Channel, Ledger
 from .spill import DiskSpill
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,6 @@ FORGET_AFTER = 86400
 """How long unread output is kept for a client that is not the owner."""
 Held = tuple[Channel, str, jupyter.Message]
 """A client's message that the kernel has not been given yet."""
-_CALLS = (Channel.MANAGE, Channel.PORTS, Channel.FILES)
 
 
 @dataclass
@@ -216,7 +215,7 @@ class Clients:
         assert client.circuit
         client.heard, session = self._loop.time(), client.circuit.session
         for channel, parts, _ in client.circuit.receive(payload):
-            if channel in _CALLS:
+            if channel in CALL_CHANNELS:
                 spawn(self._answer(channel, name, decode(parts[0], Call)))
             elif channel == Channel.IOPUB:
                 raise ProtocolError("a message on iopub")

@@ -18,6 +18,8 @@ from .journal import Part
 DELIMITER = b"<IDS|MSG>"
 IDENTITIES, HEADER, PARENT, METADATA, CONTENT, BUFFERS = range(6)
 NO_IDENTITIES = encode([])
+CELLS = frozenset({"execute_request", "raykernels_request"})
+"""The requests that run code, in turn."""
 BULK = frozenset({"stream", "display_data", "update_display_data", "clear_output", "comm_msg"})
 
 Message = list[Part]

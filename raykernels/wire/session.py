@@ -38,6 +38,10 @@ class Channel(enum.IntEnum):
     FILES = 6
 
 
+CALL_CHANNELS = (Channel.MANAGE, Channel.PORTS, Channel.FILES)
+"""These carry calls and their answers; the others carry Jupyter's messages."""
+
+
 # A tag is one of these, with the channel in its low four bits.
 _COMPRESSED, _PLAIN, _ACK, _LATE_ACK, _PING, _PONG = range(0, 0x60, 0x10)
 _ACK_BODY = struct.Struct(">BQ")
