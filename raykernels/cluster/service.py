@@ -46,6 +46,17 @@ async def keep_alive(name: str, build: str) -> None:
         await asyncio.sleep(0.2)
 
 
+def leave_if_killed() -> None:
+    """For a constructor. A worker that is told to die just before it becomes an actor ignores that, and stays."""
+
+    def check(name: str | None, handle: object) -> None:
+        if name and actors.find(name) != handle:
+            os._exit(0)
+
+    context = ray.get_runtime_context()
+    spawn(asyncio.to_thread(check, context.get_actor_name(), context.current_actor))
+
+
 def start_on_loop(start: Callable[[], Coroutine[Any, Any, None]]) -> Callable[[], Awaitable[None]]:
     """Begin an actor's work from its constructor, since a restarted actor may never be called.
 
@@ -55,5 +66,6 @@ def start_on_loop(start: Callable[[], Coroutine[Any, Any, None]]) -> Callable[[]
     with contextlib.suppress(OSError):
         for thread in os.listdir("/proc/self/task"):
             os.setpriority(os.PRIO_PROCESS, int(thread), 0)
+    leave_if_killed()
     task = spawn(start())
     return lambda: asyncio.shield(task)

@@ -21,6 +21,7 @@ from ..policy import batch, eviction
 from ..policy.batch import Demand, Worker
 from ..policy.eviction import Step
 from ..units import format_duration, format_resources
+from . import service
 from .private.workers import Raylet, task_name, tell_driver
 
 log = logging.getLogger(__name__)
@@ -60,6 +61,7 @@ class _Loan:
 
 class Warden:
     def __init__(self, settings: Preemption) -> None:
+        service.leave_if_killed()
         self._settings = settings
         self._raylet = Raylet()
         self._workers: dict[int, tuple[Worker, psutil.Process]] = {}
