@@ -43,12 +43,19 @@ class _Beginning(Struct, frozen=True):
 class Handover:
     def __init__(self, tenant: Tenant) -> None:
         self._tenant = tenant
+        self._step = asyncio.Lock()
+        """A step outlives the controller that ordered it, and the next controller's must wait for it."""
+        self._arriving = False
 
     def _blob(self, part: str) -> str:
         return f"snapshots/{self._tenant.seat.info.id}.{part}"
 
     @handler
     async def freeze(self, op: Freeze) -> Report:
+        async with self._step:
+            return await self._freeze(op)
+
+    async def _freeze(self, op: Freeze) -> Report:
         tenant = self._tenant
         if op.if_idle and tenant.idle_since is None:
             raise InvalidRequest(_IN_USE)
@@ -68,7 +75,7 @@ class Handover:
                 await blobs.upload(tenant.clients, self._blob("launch"), io.BytesIO(encode(beginning)))
                 return report
         except BaseException:
-            await self.thaw(Thaw())
+            self._thaw()
             raise
 
     async def _save_variables(self, force: bool) -> Report:
@@ -102,12 +109,19 @@ class Handover:
 
     @handler
     async def thaw(self, op: Thaw) -> None:
+        self._thaw()
+
+    def _thaw(self) -> None:
         tenant = self._tenant
         tenant.frozen, tenant.clients.open = False, True
         tenant.cells.serve(tenant.process)
 
     @handler
     async def hand_over(self, op: HandOver) -> list[str]:
+        async with self._step:
+            return await self._hand_over(op)
+
+    async def _hand_over(self, op: HandOver) -> list[str]:
         tenant, clients = self._tenant, self._tenant.clients
         await clients.drain(1)
         if tenant.over.is_set() or (op.if_idle and tenant.cells.waiting):
@@ -138,7 +152,7 @@ class Handover:
         if launch.cwd and launch.cwd.startswith(beginning.scratch + os.sep):
             launch = replace(launch, cwd=str(tenant.scratch / os.path.relpath(launch.cwd, beginning.scratch)))
         tenant.cells.history = History(beginning.history)
-        tenant.frozen = True
+        tenant.frozen = self._arriving = True
         process = await tenant.start_process(replace(launch, moved=True))
         if not beginning.has_variables:
             return {}
@@ -154,13 +168,15 @@ class Handover:
     @handler
     async def take_over(self, op: TakeOver) -> Status:
         tenant = self._tenant
-        if not tenant.clients.open:
-            with tempfile.TemporaryFile() as file:
-                await blobs.download(tenant.clients, self._blob("link"), file)
-                file.seek(0)
-                tenant.cells.held = tenant.clients.load(file, tenant.seat.config.journal)
-        if op.notice:
-            tenant.notice(op.notice)
-        tenant.cells.active_at = time.time()
-        await self.thaw(Thaw())
+        async with self._step:
+            if self._arriving:
+                with tempfile.TemporaryFile() as file:
+                    await blobs.download(tenant.clients, self._blob("link"), file)
+                    file.seek(0)
+                    tenant.cells.held = tenant.clients.load(file, tenant.seat.config.journal)
+                self._arriving = False
+            if op.notice:
+                tenant.notice(op.notice)
+            tenant.cells.active_at = time.time()
+            self._thaw()
         return tenant.status()

@@ -19,7 +19,7 @@ from ..net.rpc import spawn, within
 from ..policy.capacity import Node
 from ..policy.registry import Record, Registry
 from ..units import format_duration, format_resources
-from . import actors
+from . import actors, reasons
 from .actors import Handle
 from .metrics import Metrics
 from .ops import DropActor, End, Inspect, Park, Seat, Status, TakeOver, Update
@@ -82,6 +82,17 @@ class Kernels:
                     return status.info if record.info.actor_name == actor.name else record.info
         return record.info
 
+    async def refresh(self, record: Record) -> None:
+        """Catch up with its actor, whose own report may still be on its way."""
+        if (actor := self.activity[record.id].actor) and record.state != State.dead:
+            try:
+                if status := await asyncio.wait_for(actor.call(Inspect()), ANSWER_WITHIN):
+                    self.observe(actor.name, status)
+            except RayError:
+                await self.wait_for_change(record, ANSWER_WITHIN)  # its burial
+            except asyncio.TimeoutError:
+                pass
+
     async def on_node(self, node: Node) -> list[KernelInfo]:
         records = [record for key in node.held if (record := self.registry.records.get(key))]
         return await asyncio.gather(*map(self.describe, records))
@@ -132,7 +143,7 @@ class Kernels:
             return Seat(info, request, self.config, record.owner)
 
         def say(reason: str) -> None:
-            if reason != record.info.reason:
+            if reason != record.info.reason and record.state != State.dead:
                 record.update(reason=reason)
                 self.changed(record, reason)
 
@@ -172,11 +183,11 @@ class Kernels:
     async def _why(self, record: Record, error: ActorDiedError) -> str:
         await self.placer.survey()
         text = str(error)
-        if record.info.node_id not in self.placer.capacity.nodes or "node" in text.lower().partition("because")[2]:
+        if record.info.node_id not in self.placer.capacity.nodes or "because its node" in text:
             return f"its node, {record.info.host} ({(record.info.node_id or '')[:8]}), left the cluster"
         if "ray.kill" in text:
             return "its actor was killed with ray.kill"
-        return f"its actor died: {text.strip().splitlines()[-1][:300].rstrip('.')}"
+        return f"its actor died: {reasons.actor_failure(error)}"
 
     def unseat(self, record: Record) -> None:
         """Stop counting what its actor held."""
@@ -250,8 +261,9 @@ class Kernels:
                 self.bury(record, "its actor or its Ray cluster ended while the controller was away")
 
     async def _resume_watching(self, record: Record, actor: Handle) -> None:
-        with contextlib.suppress(RayError, RayKernelsError):
-            await actor.call(Update(self.seat_of(record)))
-            await actor.call(TakeOver())  # a move may have been cut short, at either end
-            if status := await actor.call(Inspect()):
-                self.observe(actor.name, status)
+        # A move that was cut short is asked for again at once, and must not be thawed in its middle.
+        async with self.activity[record.id].lock:
+            with contextlib.suppress(RayError, RayKernelsError):
+                await actor.call(Update(self.seat_of(record)))
+                await self.refresh(record)
+                self.observe(actor.name, await actor.call(TakeOver()))

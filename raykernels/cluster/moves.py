@@ -35,7 +35,7 @@ class Moves:
             try:
                 yield
             except RayError as error:
-                raise KernelDied(f"An actor died in the middle of it: {str(error).splitlines()[-1]}") from None
+                raise KernelDied(f"An actor died in the middle of it: {reasons.actor_failure(error)}.") from None
 
     @staticmethod
     def _check_alive(record: Record) -> None:
@@ -43,6 +43,7 @@ class Moves:
             raise KernelDied(f"The kernel {record.info.name!r} is dead: {record.info.reason}.")
 
     def _actor(self, record: Record) -> Handle:
+        self._check_alive(record)
         if (actor := self._kernels.activity[record.id].actor) is None:
             raise InvalidRequest(f"The kernel {record.info.name!r} has yet to start. Wait for it.")
         return actor

@@ -15,6 +15,13 @@ def too_old(max_lifetime: float) -> str:
     return f"it reached the cluster's max_lifetime of {format_duration(max_lifetime)}"
 
 
+def actor_failure(error: Exception) -> str:
+    """From Ray's report, which for a killed process is a page of guesses."""
+    if "unexpectedly exits" in str(error):
+        return "its process crashed or was killed, perhaps by the system for lack of memory"
+    return str(error).strip().splitlines()[-1][:300].rstrip(".")
+
+
 def variables(skipped: Mapping[str, str], most: int | None = None) -> str:
     """Each one, with why it cannot be kept."""
     named = [f"{name} ({why})" for name, why in list(skipped.items())[:most]]

@@ -29,6 +29,8 @@ class Reports:
     async def resume(self, op: ops.Resume) -> Room:
         record, placer = self._records[op.id], self._kernels.placer
         node = placer.capacity.nodes[record.info.node_id or ""]
+        if not shortfall(record.request.resources, node.held.get(record.id, {})):
+            await self._kernels.refresh(record)  # we count more for it than it has
         want = shortfall(record.request.resources, node.held.get(record.id, {}))
         spot = await placer.room([node], record.id, want, [node.id] if op.refused else [], sparing=record.id)
         if spot is None or record.state == State.dead:

@@ -54,6 +54,9 @@ class Requests:
     async def connect(self, op: Connect, asker: Asker) -> Connected:
         kernels = self._kernels
         known = self._record(op.id, asker) if op.id in kernels.registry.records else None
+        if op.request and known and known.life < op.life:
+            await kernels.refresh(known)  # its client may have heard of its death before we have
+            known = kernels.registry.records.get(op.id)
         if op.request and (known is None or (known.state == State.dead and known.life < op.life)):
             self._create(op, op.request, known, asker)
         record = self._record(op.id, asker)
@@ -157,6 +160,8 @@ class Requests:
     @handler
     async def stop(self, op: public.StopKernel, asker: Asker) -> KernelInfo:
         record = self._record(op.id, asker)
+        if record.state == State.dead and (lingering := self._kernels.activity[record.id].actor):
+            lingering.kill()  # as at any stop, absent clients are not waited for
         await self._kernels.end(record, End(op.reason[:200]))
         return record.info
 
