@@ -163,6 +163,18 @@ def test_a_client_that_never_reads_does_not_stop_the_others(start):
         deaf.stop_channels()
 
 
+def test_a_kernel_that_was_only_out_of_reach_is_still_restarted(network):
+    with raykernels.start(grace=600) as kernel:
+        kernel.execute("old = 1")
+        network.cut(stay_down=True)
+        until(lambda: kernel._bridge.link.down_since)
+        with pytest.raises(raykernels.ClusterUnreachable):
+            kernel.restart()
+        network.up = True
+        kernel.restart()
+        assert not value(kernel, "'old' in dir()")
+
+
 def test_nothing_crosses_in_the_clear(network):
     with raykernels.start(env={"KEY": "sesame-sesame"}, name="plain-name") as kernel:
         assert kernel.execute("1").ok and kernel.info().link.address == network.address

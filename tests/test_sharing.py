@@ -228,6 +228,46 @@ def test_the_controller_may_die(own, start, how):
     until(lambda: own.free("GPU") == 2)
 
 
+def test_a_killed_actor_is_not_taken_for_a_lost_node(own, start):
+    kernel = start()
+    os.kill(own.pid_of(kernel.actor_name), signal.SIGKILL)
+    state_of(kernel, "dead")
+    assert kernel.info().reason.startswith("its actor died: its process crashed or was killed")
+
+
+def slow_to_save(kernel, folder):
+    """Its saves touch `saving`, and wait for `gate`."""
+    lines = [f"open({str(folder / 'saving')!r}, 'w').close()", *waiting_for(folder / "gate").splitlines()]
+    body = "".join(f"\n        {line}" for line in [*lines, "return int, ()"])
+    kernel.execute(f"class Slow:\n    def __reduce__(self):{body}\nslow = Slow()").raise_for_error()
+
+
+def test_a_restart_in_the_middle_of_hibernating_is_a_restart(start, tmp_path):
+    slow_to_save(kernel := start(), tmp_path)
+    with Threads() as threads:
+        threads.submit(kernel.hibernate)
+        until((tmp_path / "saving").exists)
+        sent = kernel.info().link.bytes_before
+        restarting = threads.submit(kernel.restart)
+        until(lambda: kernel._bridge.link.info().bytes_before > sent)
+        (tmp_path / "gate").touch()
+        restarting.result(60)
+    assert not value(kernel, "'slow' in dir()")
+
+
+def test_a_new_controller_finishes_a_hibernation_and_keeps_the_cell_that_waited(own, start, tmp_path):
+    slow_to_save(kernel := start(), tmp_path)
+    with Threads() as threads:
+        hibernating = threads.submit(kernel.hibernate)
+        until((tmp_path / "saving").exists)
+        cell = threads.submit(kernel.execute, "runs = globals().get('runs', 0) + 1")
+        os.kill(own.pid_of("controller"), signal.SIGKILL)
+        raykernels.list_kernels()
+        (tmp_path / "gate").touch()
+        assert "slow" in hibernating.result(60).saved and cell.result(60).ok
+    assert value(kernel, "runs") == 1
+
+
 def test_metrics(start):
     kernel = start()
     state_of(kernel, "parked")

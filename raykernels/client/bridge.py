@@ -79,6 +79,8 @@ class Bridge:
         self._settled = asyncio.Event()
         """It is ready, or there is an error."""
         self._queue = Outbox(self.link, self.traffic, self._workdir)
+        self._ended_early: ops.Ended | None = None
+        """Heard before it was ready."""
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._interrupt_later: asyncio.TimerHandle | None = None
 
@@ -90,6 +92,7 @@ class Bridge:
         self.error, self._queue.ready, self._ending = None, False, False
         self.stopped_on_purpose = self.start_on_demand = False
         self.info = replace(self.info, state=State.pending, reason=None)
+        self._ended_early = None
         self._settled.clear()
         self.waiting.clear()
         try:
@@ -98,7 +101,9 @@ class Bridge:
             self.on_gone(error)
         else:
             self.link.open(request, ops.Owner(self.link.client, _whoami()))
-            await self._settled.wait()
+            while not await within(1, self._settled):
+                if self.info.state == State.hibernated:  # it had only been out of reach
+                    self._once("wake", self._wake)
         self.check()
 
     async def attach(self) -> None:
@@ -113,24 +118,40 @@ class Bridge:
         self._restarting = True
         try:
             self._fail_queue(KernelDied("The kernel was restarted."), quietly=True)
-            with contextlib.suppress(KernelDied):
-                if self.info.state == State.hibernated and self.request:
-                    await self.link.ask(ops.StopKernel(self.info.id, "it was restarted while hibernated"))
-                    self.on_gone(KernelDied("The kernel was restarted."))
-                await self._until_ready()
-                self.info = await self.link.call(ops.Restart())
-                return
-            if self.request is None:
-                raise KernelDied(f"{self.error} Only whoever started it can restart it; start another.")
-            await self.start()
+            while not await self._restart_process():
+                if self.request is None:
+                    raise KernelDied(f"{self.error} Only whoever started it can restart it; start another.")
+                created = self.info.created
+                await self.start()
+                if self.info.created != created:  # else it had only been out of reach, and is as it was
+                    break
         finally:
             self._restarting = False
 
+    async def _restart_process(self) -> bool:
+        """False if there is none to restart."""
+        while not self.error:
+            if self.info.state == State.hibernated and self.request:
+                await self.link.ask(ops.StopKernel(self.info.id, "it was restarted while hibernated"))
+                self.on_gone(KernelDied("The kernel was restarted."))
+            await self._settle()
+            if not self.error:
+                with contextlib.suppress(KernelDied):
+                    self.info = await self.link.call(ops.Restart())
+                    return True
+                await asyncio.sleep(0.1)  # it is moving, or we are about to hear that it has died
+        return False
+
+    async def _settle(self) -> None:
+        """Until it is ready, or there is an error. It may fall asleep meanwhile."""
+        while not self._settled.is_set():
+            if self.info.state == State.hibernated:
+                await self.link.ask(ops.Wake(self.info.id))
+            if not await within(1, self._settled) and not self.error:
+                self.check()
+
     async def _until_ready(self) -> None:
-        if self.info.state == State.hibernated and not self.error:
-            await self.link.ask(ops.Wake(self.info.id))
-        while not await within(1, self._settled):
-            self.check()
+        await self._settle()
         if self.error:
             raise KernelDied(str(self.error))
 
@@ -150,9 +171,10 @@ class Bridge:
             await self._workdir.flush()
         result = await self.link.ask(op)
         info = await self.link.ask(ops.Find(self.info.namespace, self.info.id))
-        if info.actor_name != self.link.actor:
-            self._unready()
-        self.on_info(info)
+        if info.state != State.dead and not self.error:  # the link tells of a death, after the last output
+            if info.actor_name != self.link.actor:
+                self._unready()
+            self.on_info(info)
         return result
 
     async def detach(self) -> None:
@@ -200,6 +222,10 @@ class Bridge:
                 with contextlib.suppress(RayKernelsError):
                     self.info = await self.link.ask(ops.StopKernel(self.info.id, reason), patience)
                     mourner.release(self.info.id)
+            elif reason and self.request and self.info.created:
+                # Its actor may be waiting for a reader, or it may only have been out of reach.
+                with contextlib.suppress(RayKernelsError, asyncio.TimeoutError):
+                    await asyncio.wait_for(self.link.ask(ops.StopKernel(self.info.id, reason)), min(patience, 2))
             elif self.link.circuit and not self.error:
                 with contextlib.suppress(RayKernelsError, asyncio.TimeoutError):
                     await asyncio.wait_for(self.link.call(ops.Leave()), 1)
@@ -236,7 +262,8 @@ class Bridge:
         if info.state == State.hibernated:
             self._unready()
             self.link.fail_calls(Moved("The kernel has hibernated."))
-            if self.link.ledger.acknowledged[Channel.SHELL] < self.link.ledger.journals[Channel.SHELL].end:
+            unsent = self.link.ledger.acknowledged[Channel.SHELL] < self.link.ledger.journals[Channel.SHELL].end
+            if unsent or self.traffic.awaits_replies:  # a cell that it took to bed waits through a failed waking too
                 self._once("wake", self._wake)
         if news and info.reason and info.state == State.pending:
             self.waiting.set()
@@ -279,6 +306,8 @@ class Bridge:
                 with contextlib.suppress(RayKernelsError):
                     await self.link.ask(ops.StopKernel(self.info.id, str(error).rstrip(".")), patience=5)
             return self.on_gone(error)
+        if self._ended_early or self.info.state == State.dead:
+            return self._on_ended(self._ended_early or ops.Ended(self.info.reason or "it ended"))
         self._queue.ready = True
         self._settled.set()
         self.waiting.clear()
@@ -293,11 +322,16 @@ class Bridge:
             self.notice(event.text)
         elif event.restarted:
             self.traffic.fail_sent(KernelDied("The kernel was restarted."), event.shell, quietly=self._restarting)
-        elif self._queue.ready:  # else the answer to the launch says why
-            self.info, self.stopped_on_purpose = replace(self.info, reason=event.reason), event.expected
-            self.on_gone(
-                KernelDied(f"The kernel {self.info.name!r} {'ended' if event.expected else 'died'}: {event.reason}.")
-            )
+        elif self._queue.ready:
+            self._on_ended(event)
+        else:  # if its launch has failed, the answer to that says more
+            self._ended_early = event
+
+    def _on_ended(self, event: ops.Ended) -> None:
+        self.info, self.stopped_on_purpose = replace(self.info, reason=event.reason), event.expected
+        self.on_gone(
+            KernelDied(f"The kernel {self.info.name!r} {'ended' if event.expected else 'died'}: {event.reason}.")
+        )
 
     def on_gone(self, error: RayKernelsError, info: KernelInfo | None = None) -> None:
         if self.error:

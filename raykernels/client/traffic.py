@@ -76,6 +76,10 @@ class Traffic:
         self._running: Message | None = None
         self._notices: list[str] = []
 
+    @property
+    def awaits_replies(self) -> bool:
+        return bool(self._unanswered)
+
     def sent(self, msg_id: str, request: Message, position: int) -> None:
         self._unanswered[msg_id] = _Unanswered(request[: CONTENT + 1], position)
 
