@@ -1,0 +1,232 @@
+"""People who each keep a kernel, and check all that it tells them."""
+
+import ast
+import contextlib
+import itertools
+import queue
+import random
+import sys
+import threading
+import time
+import traceback
+
+from support import Threads
+
+import raykernels
+from raykernels import ClusterUnreachable, RayKernelsError
+from raykernels.client import api, relay
+from raykernels.wire import ops
+
+from .tally import told
+
+DECK = {"run": 10, "visit": 1, "crunch": 1, "restart": 1, "resize": 1, "move": 2, "hibernate": 2, "close": 1}
+NEW_ACTOR = ("close", "move", "hibernate")
+"""Each of these leads to one, which costs a second or two of CPU. So they are rationed."""
+CELL = """
+import os, pathlib, subprocess, time
+print({token!r}, file=open({ledger!r}, "a"), flush=True)
+ran = dict(globals().get("ran", ()), **{{{token!r}: {token!r} * 10_000}})
+for n in range({lines}):
+    print({token!r}, n, "x" * {width}, flush=True)
+    time.sleep({pause})
+{extra}
+[token for token in ran if ran[token] == token * 10_000]
+"""
+WRITE = "pathlib.Path('notes').write_bytes(os.urandom(50_000))"
+ORPHAN = "os.system('setsid sleep infinity >/dev/null 2>&1 &')"
+CRUNCH = """
+first = str(min(os.sched_getaffinity(0)))
+subprocess.run(["taskset", "-c", first, "nice", "-n19", "timeout", "1", "sh", "-c", "while :; do :; done"])
+"""
+
+
+class User(threading.Thread):
+    def __init__(self, name, crowd, seed, delay):
+        super().__init__(name=name, daemon=True)
+        self._crowd, self._site, self._tally, self._delay = crowd, crowd.site, crowd.tally, delay
+        self._chance, self._serial = random.Random(f"{seed} {name}"), itertools.count()
+        self._kernel, self._ran, self._doubtful = None, [], set()
+        self._has_orphan = False
+        """Then a move or a hibernation has to be forced."""
+        self.kernel_name, self.info = "", None
+        self.action, self.since = None, 0
+
+    def run(self):
+        try:
+            self._crowd.over.wait(self._delay)
+            for action in self._deal():
+                if self._crowd.over.wait(min(self._chance.expovariate(4), 1) * self._crowd.pace):
+                    break
+                if not self._kernel:
+                    self._attempt("start")
+                else:
+                    self._attempt(action if action not in NEW_ACTOR or self._crowd.may_cost_an_actor() else "run")
+            for action in ("run", "close"):
+                if self._kernel:
+                    self._attempt(action)
+        except Exception:
+            self._tally.crashed(self.name)
+        self.action = None
+
+    def _deal(self):
+        deck = [action for action, copies in DECK.items() for _ in range(copies)]
+        while True:
+            yield from self._chance.sample(deck, len(deck))
+
+    def _attempt(self, action):
+        self.action, self.since = action, time.time()
+        if self._look() and action != "close":
+            action = self._chance.choice(["restart", "restart", "close"])
+        self.action = action
+        self._tally.count("actions", action)
+        self._tally.note(f"{self.kernel_name or self.name} {action}")
+        if action not in ("run", "crunch"):
+            self._crowd.stirred.put(self)
+        try:
+            getattr(self, f"_{action}")()
+            self._tally.note(f"{self.kernel_name} {action} done")
+        except RayKernelsError as error:
+            self._tally.note(f"{self.kernel_name} {action} raised {error!r:.400}")
+            self._tally.check_failure(self.kernel_name, action, error, self.since, self.details)
+            if action == "restart":  # it may or may not have kept its variables
+                self._doubtful.update(self._ran)
+                self._ran = []
+        self._look()
+        self.action = None
+
+    def _look(self):
+        """Whether the kernel is dead."""
+        self.info = self._kernel and self._kernel.info()
+        dead = self.info and self.info.state == "dead"
+        if dead and not self.info.reason:
+            self._tally.violate("death", f"{self.kernel_name} is dead, and its user is not told why.", self.details())
+        return dead
+
+    def _story(self):
+        while True:
+            with contextlib.suppress(ClusterUnreachable):
+                info = api.look_up(self._site.endpoint, self.kernel_name, self.name, dead=True)
+                return relay.ask(self._site.endpoint, ops.Explain(info.id))
+
+    def details(self):
+        with contextlib.suppress(RayKernelsError):
+            return told(self._story())
+        return ""
+
+    def _cell(self, extra=""):
+        """Chosen now, to be run later and perhaps on another thread."""
+        token, chance = f"{self.name}.{next(self._serial)}", self._chance
+        lines, width, pause = chance.choice([(1, 1, 0), (5, 10, 0.05), (20, 80, 0.05), (20, 20_000, 0)])
+        extra = extra or chance.choice([""] * 10 + [WRITE] * 9 + [ORPHAN])
+        self._has_orphan |= extra == ORPHAN
+        code = CELL.format(
+            token=token, ledger=str(self._site.ledger), lines=lines, width=width, pause=pause, extra=extra
+        )
+        printed = "".join(f"{token} {n} {'x' * width}\n" for n in range(lines))
+        return token, code, printed
+
+    def _execute(self, kernel, token, code, printed):
+        heard = []
+        try:
+            result = kernel.execute(code, on_output=heard.append)
+        except RayKernelsError:
+            self._doubtful.add(token)
+            stdout = "".join(output["text"] for output in heard if output.get("name") == "stdout")
+            self._tally.check_output(token, stdout, printed, whole=False)
+            raise
+        self._tally.acknowledged.append(token)
+        self._ran.append(token)
+        self._tally.check_output(token, result.stdout, printed, whole=True)
+        result.raise_for_error()
+        held = [token for token in ast.literal_eval(result.text) if token not in self._doubtful]
+        self._tally.check_variables(token, held, self._ran, self.details)
+        self._ran = held
+
+    def _beside_a_cell(self, change):
+        """Half of the time, a cell is sent just before or just after the change has begun."""
+        if self._chance.random() < 0.5:
+            return change()
+        cell = self._cell()
+        first, second = self._chance.sample([change, lambda: self._execute(self._kernel, *cell)], 2)
+        with Threads(2) as threads:
+            calls = [threads.submit(first)]
+            time.sleep(self._chance.uniform(0, 0.2))
+            calls.append(threads.submit(second))
+        for call in calls:
+            call.result()
+
+    def _start(self):
+        self.kernel_name, self._ran, self._has_orphan = f"{self.name}-k{next(self._serial)}", [], False
+        idle_timeout = self._chance.choice([None, None, 0.75 * self._crowd.pace])
+        self._kernel = raykernels.start(
+            num_cpus=0.25, name=self.kernel_name, namespace=self.name, idle_timeout=idle_timeout
+        )
+
+    def _run(self):
+        self._execute(self._kernel, *self._cell())
+
+    def _visit(self):
+        with raykernels.get(self.kernel_name, self.name) as guest:
+            self._execute(guest, *self._cell())
+
+    def _crunch(self):
+        """Starve beside the batch task on its node, which is what gets that paused."""
+        (flag := self._site.crunch / (self.info.node_id or "none")).touch()
+        try:
+            self._execute(self._kernel, *self._cell(CRUNCH))
+        finally:
+            flag.unlink(missing_ok=True)
+
+    def _restart(self):
+        self._kernel.restart()
+        self._ran, self._doubtful, self._has_orphan = [], set(), False
+
+    def _resize(self):
+        cpus, memory = self._chance.choice([0.1, 0.25, 0.5]), self._chance.choice([0, "400Mi", "500Mi"])
+        self._beside_a_cell(lambda: self._kernel.resize(num_cpus=cpus, memory=memory, force=self._has_orphan))
+
+    def _move(self):
+        elsewhere = {"name": f"!{self._site.names.get(self.info.node_id, 'head')}"}
+        self._beside_a_cell(lambda: self._kernel.resize(label_selector=elsewhere, force=self._has_orphan))
+
+    def _hibernate(self):
+        self._beside_a_cell(lambda: self._kernel.hibernate(force=self._has_orphan))
+
+    def _close(self):
+        kernel, self._kernel = self._kernel, None
+        kernel.close()
+        self._tally.check_story(self.kernel_name, self._story())
+
+
+class Crowd:
+    def __init__(self, site, tally, seed, size, pace, patience):
+        """A user thinks for a quarter of `pace` on average, and the crowd asks for one new actor in each."""
+        self.site, self.tally, self._patience = site, tally, patience
+        self.pace, self._next_actor = pace, 0
+        self.over, self.stirred = threading.Event(), queue.SimpleQueue()
+        self.users = [User(f"user{number}", self, seed, number * pace / 3) for number in range(size)]
+        self._hung = set()
+        for user in self.users:
+            user.start()
+
+    def may_cost_an_actor(self):
+        if allowed := time.monotonic() > self._next_actor:
+            self._next_actor = time.monotonic() + self.pace
+        return allowed
+
+    def watch(self):
+        while True:
+            time.sleep(1)
+            for user in self.users:
+                if user.action and user not in self._hung and time.time() > user.since + self._patience:
+                    stack = "".join(traceback.format_stack(sys._current_frames()[user.ident])[-6:])
+                    text = f"{user.action} of {user.kernel_name} has not returned in {self._patience:g}s."
+                    self.tally.violate("hang", text, stack + user.details())
+                    self._hung.add(user)
+
+    def finish(self):
+        """Each user runs a last cell and closes the kernel."""
+        self.over.set()
+        for user in self.users:
+            while user.is_alive() and user not in self._hung:
+                user.join(0.2)
