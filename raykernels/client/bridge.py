@@ -70,7 +70,7 @@ class Bridge:
         self.on_shutdown: Callable[[bool], object] = self._obey_shutdown
         self.on_death: Callable[[], object] = lambda: None
         self._loop = asyncio.get_running_loop()
-        self._workdir = workdir and Workdir(self.remote(Channel.FILES), workdir, self.notice)
+        self._workdir = Workdir(self.remote(Channel.FILES), workdir, self.notice) if workdir else None
         if self._workdir:
             self._workdir.kernel_name = lambda: self.info.name
         self._forwarder = Forwarder(self.remote(Channel.PORTS))
