@@ -15,7 +15,7 @@ from ..errors import RayKernelsError
 from ..net.sockets import new_author
 from ..units import format_size
 from ..wire import jupyter
-from ..wire.jupyter import CONTENT, HEADER, IDENTITIES, NO_IDENTITIES, PARENT, Message
+from ..wire.jupyter import CELLS, CONTENT, HEADER, IDENTITIES, NO_IDENTITIES, PARENT, Message
 from ..wire.session import Channel
 from .sockets import JupyterSockets
 
@@ -75,6 +75,10 @@ class Traffic:
         self._unanswered: dict[str, _Unanswered] = {}
         self._running: Message | None = None
         self._notices: list[str] = []
+
+    @property
+    def awaits_replies(self) -> bool:
+        return bool(self._unanswered)
 
     def sent(self, msg_id: str, request: Message, position: int) -> None:
         self._unanswered[msg_id] = _Unanswered(request[: CONTENT + 1], position)
@@ -136,7 +140,7 @@ class Traffic:
         header = jupyter.header_of(request[HEADER])
         if (asker := self.conversations.get(header.msg_id)) and isinstance(error, RayKernelsError):
             asker.inbox.put(error)
-        elif header.msg_type in ("execute_request", "raykernels_request"):
+        elif header.msg_type in CELLS:
             outputs, reply = self.author.failure(request, type(error).__name__, str(error))
             for output in outputs:
                 self.deliver(Channel.IOPUB, output)

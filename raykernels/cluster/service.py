@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import importlib
+import os
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
@@ -44,11 +45,23 @@ async def keep_alive(name: str, build: str) -> None:
         await asyncio.sleep(0.2)
 
 
+def leave_if_killed() -> None:
+    """For a constructor. A worker that is told to die just before it becomes an actor ignores that, and stays."""
+
+    def check(name: str | None, handle: object) -> None:
+        if name and actors.find(name) != handle:
+            os._exit(0)
+
+    context = ray.get_runtime_context()
+    spawn(asyncio.to_thread(check, context.get_actor_name(), context.current_actor))
+
+
 def start_on_loop(start: Callable[[], Coroutine[Any, Any, None]]) -> Callable[[], Awaitable[None]]:
     """Begin an actor's work from its constructor, since a restarted actor may never be called.
 
     Returns what its methods await to know that it has started.
     """
     actors.run_ahead_of_batch()
+    leave_if_killed()
     task = spawn(start())
     return lambda: asyncio.shield(task)
