@@ -38,7 +38,7 @@ def pytest_configure(config):
 @pytest.fixture(scope="session")
 def cluster():
     """A head without CPUs, `a` (4 CPUs, 2 GPUs, 2 of `widget`) and `b` (4 CPUs). Its kernels never park."""
-    with RayCluster(cpus=0) as shared:
+    with RayCluster(cpus=0, needs=("client", "logs")) as shared:
         shared.add_node("a", 4, gpus=2, resources={"widget": 2})
         shared.add_node("b", 4, python=thin_python(shared.folder / "thin"))
         shared.up(SHARED_CONFIG)

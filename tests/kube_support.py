@@ -360,6 +360,7 @@ class RayOperator(Operator):
             "RAY_NODE_TYPE_NAME": group["groupName"],
             "RAY_enable_autoscaler_v2": "true",
             "RAY_enable_metrics_collection": "0",
+            "TEST_RAY_WITHOUT": "client logs metrics",
             "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
             "REPORTER_UPDATE_INTERVAL_MS": "600000",
             "RAY_enable_worker_prestart": "0",

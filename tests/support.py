@@ -19,7 +19,20 @@ from pathlib import Path
 import psutil
 
 # `ray start` without the dashboard's process, which is slow to start and queries cloud metadata addresses.
-START = "import ray.scripts.scripts as s; s.ray._private.node.Node.start_api_server = lambda *a, **k: None; s.main()"
+START = """
+import os, ray.scripts.scripts as scripts
+from ray._private import node, utils
+node.Node.start_api_server = lambda *a, **k: None
+without = os.environ.get("TEST_RAY_WITHOUT", "").split()
+for part, method in dict(client="ray_client_server", logs="log_monitor", monitor="monitor").items():
+    if part in without:
+        setattr(node.Node, f"start_{method}", lambda *a, **k: None)
+if "metrics" in without:  # as where Ray is installed without its extras
+    utils.get_dashboard_dependency_error = ImportError
+scripts.main()
+"""
+PARTS = {"client", "logs", "monitor", "metrics"}
+"""Processes of Ray's that take seconds of CPU each, so a cluster has only those that it names in `needs`."""
 RAY = [sys.executable, "-c", START]
 # Given no ports, a raylet waits for its agents to choose some, and on a loaded machine gives up.
 AGENTS = ("runtime-env-agent", "metrics-export", "dashboard-agent-grpc", "dashboard-agent-listen")
@@ -124,7 +137,7 @@ class RayCluster:
     It has a RAYKERNELS_HOME of its own: pass `cluster=it.address` to the API, and `env=it.env` to commands.
     """
 
-    def __init__(self, cpus=2, *, client_port=None, env=None, **head):
+    def __init__(self, cpus=2, *, client_port=None, env=None, needs=(), **head):
         self.folder = Path(tempfile.mkdtemp(prefix="rk-", dir="/tmp"))
         port = free_port()
         client_port = client_port or free_port()
@@ -140,6 +153,8 @@ class RayCluster:
             "REPORTER_UPDATE_INTERVAL_MS": "600000",
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
+            "RAY_enable_metrics_collection": str(int("metrics" in needs)),
+            "TEST_RAY_WITHOUT": " ".join(PARTS - set(needs)),
             **(env or {}),
         }
         self._env.pop("RAYKERNELS_CLUSTER", None)

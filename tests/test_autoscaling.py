@@ -53,7 +53,8 @@ def growing(tmp_path):
     env = {"RAY_FAKE_CLUSTER": "1", "RAY_enable_autoscaler_v2": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
     env |= {"RAY_CLOUD_INSTANCE_ID": head_id, "RAY_OVERRIDE_NODE_ID_FOR_TESTING": head_id}
     env |= {"RAY_NODE_TYPE_NAME": config["head_node_type"], "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    with RayCluster(cpus=0, env=env, arguments=[f"--port={port}", f"--autoscaling-config={file}"]) as cluster:
+    arguments = [f"--port={port}", f"--autoscaling-config={file}"]
+    with RayCluster(cpus=0, env=env, needs=("monitor",), arguments=arguments) as cluster:
         cluster.address = cluster.env["RAYKERNELS_CLUSTER"] = provider["gcs_address"]
         cluster.up("pool.spares = 1")
         yield cluster

@@ -62,7 +62,8 @@ while not os.path.exists(%r):
 def node():
     env = {"RAY_DEDUP_LOGS": "0", "RAY_metrics_report_interval_ms": "1000"}
     env["RAY_idle_worker_killing_time_threshold_ms"] = "600000"  # later tests use them again
-    with RayCluster(cpus=2, gpus=2, env=env, arguments=[f"--metrics-export-port={METRICS_PORT}"]) as own:
+    arguments = [f"--metrics-export-port={METRICS_PORT}"]
+    with RayCluster(cpus=2, gpus=2, env=env, needs=("metrics", "logs"), arguments=arguments) as own:
         own.up(CONFIG)
         own.ray(BATCH)
         yield own

@@ -30,7 +30,8 @@ METRICS_PORT = free_port()
 @pytest.fixture(scope="module")
 def own():
     checks = {"RAY_health_check_period_ms": "500", "RAY_health_check_initial_delay_ms": "1000"}
-    with RayCluster(cpus=2, env=checks, arguments=[f"--metrics-export-port={METRICS_PORT}"]) as cluster:
+    arguments = [f"--metrics-export-port={METRICS_PORT}"]
+    with RayCluster(cpus=2, env=checks, needs=("metrics", "logs"), arguments=arguments) as cluster:
         cluster.add_node("gpu", 2, gpus=2)
         cluster.up(CONFIG)
         yield cluster
