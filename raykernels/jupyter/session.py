@@ -12,6 +12,7 @@ from ..client import api, arguments, clusters
 from ..client.arguments import Plan
 from ..client.bridge import Bridge
 from ..errors import KernelNotFound, RayKernelsError
+from ..model import KernelInfo, State
 from ..net.rpc import spawn
 from . import options
 
@@ -33,11 +34,24 @@ def plan(values: Mapping[str, Any], environ: Mapping[str, str], cwd: str, extra_
     return fresh
 
 
+class _Bridge(Bridge):
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(*plan, in_notebook=True)
+        self.sure = asyncio.Event()
+        """It has its place, and is of a kind that no node refuses. Jupyter may get its client ready meanwhile."""
+
+    def on_info(self, info: KernelInfo) -> None:
+        super().on_info(info)
+        ordinary = self.request and not self.request.kernel_name and not info.profile and info.isolation == "process"
+        if ordinary and info.state == State.starting:
+            self.sure.set()
+
+
 class Session:
     """Lives on the client's loop."""
 
     def __init__(self, plan: Plan, connection: Mapping[str, Any]) -> None:
-        self.bridge = Bridge(*plan, in_notebook=True)
+        self.bridge = _Bridge(plan)
         self.connection = self.bridge.listen(connection)
         self.stopped = asyncio.Event()
         """In Jupyter's eyes: it asked the kernel to go, or the kernel died."""
@@ -69,12 +83,15 @@ class Session:
             await self._briefly(self.bridge.restart())
 
     async def _briefly(self, work: Any) -> None:
-        task, waiting = spawn(work), asyncio.ensure_future(self.bridge.waiting.wait())
-        await asyncio.wait([task, waiting], timeout=ANSWER_WITHIN, return_when=asyncio.FIRST_COMPLETED)
-        waiting.cancel()
+        self.bridge.sure.clear()
+        task = spawn(work)
+        signs = [asyncio.ensure_future(event.wait()) for event in (self.bridge.waiting, self.bridge.sure)]
+        await asyncio.wait([task, *signs], timeout=ANSWER_WITHIN, return_when=asyncio.FIRST_COMPLETED)
+        for sign in signs:
+            sign.cancel()
         if task.done():
             task.result()
-        else:
+        elif self.bridge.waiting.is_set() or not self.bridge.sure.is_set():
             self.bridge.stand_in()
 
     async def close(self) -> None:
