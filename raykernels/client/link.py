@@ -22,7 +22,7 @@ from ..wire.session import CALL_CHANNELS, Attach, Attached, Channel, Delivery, L
 from . import relay
 from .clusters import Endpoint
 
-PING_EVERY = 3
+PING_EVERY = 10
 
 
 class Listener(Protocol):
