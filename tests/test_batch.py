@@ -169,6 +169,7 @@ def test_turning_preemption_off_or_killing_the_warden_continues_every_worker(nod
             until(lambda: stopped(workers))
             os.kill(node.pid_of(f"warden-{kernel.info().node_id}"), signal.SIGKILL)
             until(lambda: not stopped(workers), timeout=10)
+            until(lambda: stopped(workers), what="a pause by the next warden")
     finally:
         configure(node, CONFIG)
     assert value(start(), "6 * 7") == 42  # by way of a new warden

@@ -71,6 +71,18 @@ def test_an_idle_kernel_gives_back_its_cpus_then_its_unused_gpus(own, start):
     assert sorted(gpus) == ["0", "1"] and kernel.execute("kept").text == "42" and kernel.info().reserved
 
 
+def test_kernels_that_waited_for_their_gpus_park_too(own, start):
+    holder = start(num_cpus=0, num_gpus=2)
+    holder.execute("import subprocess; busy = subprocess.Popen('while :; do :; done', shell=True)")
+    with Threads() as threads:
+        waiting = [threads.submit(start, num_gpus=1, name=name) for name in ("first", "second")]
+        until(lambda: sum("Waiting" in (info.reason or "") for info in raykernels.list_kernels()) == 2)
+        holder.close()
+        kernels = [future.result() for future in waiting]
+    for kernel in kernels:
+        until(lambda kernel=kernel: "Parked: gave back CPU=1." in story(kernel))
+
+
 def test_a_kernel_that_works_in_the_background_is_not_parked(start):
     working, resting = start(**HEAD), start(**GPU)
     working.execute("import subprocess; child = subprocess.Popen('while :; do :; done', shell=True)")

@@ -98,7 +98,10 @@ class KernelActor(actors.Served):
         tenant.ahead = self._ahead
         tenant.look_ahead()
         self._ahead = tenant.ahead
-        if op.group:
+        if op.group and op.split:
+            if not await tenant.reservation.exchange(op.group, op.seat.request.resources, tenant.label):
+                return None
+        elif op.group:
             await tenant.reservation.adopt(op.group)
         elif not await tenant.reservation.take(op.seat.request.resources, tenant.label, from_batch=op.from_batch):
             return None

@@ -175,6 +175,8 @@ class Claim(Op[Status | None], frozen=True):
     from_batch: bool
     group: str | None
     restoring: bool
+    split: bool = False
+    """Exchange `group` for one of each kind, so that the CPUs can be parked. Others may get in between."""
 
 
 class Update(Op[None], frozen=True):

@@ -17,7 +17,7 @@ from ray.util.placement_group import PlacementGroup, placement_group, placement_
 
 from ..config import Config
 from ..errors import KernelDied, StartTimeout
-from ..model import KernelInfo, Request, Resources
+from ..model import ISOLATED, KernelInfo, Request, Resources
 from ..net.rpc import spawn, within
 from ..policy import admission, capacity, queue
 from ..policy.admission import covers
@@ -47,6 +47,7 @@ class Spot(NamedTuple):
     node: Node
     from_batch: bool = False
     group: str | None = None
+    split: bool = False
 
 
 class Seated(NamedTuple):
@@ -62,6 +63,7 @@ class _Waiter:
     say: Callable[[str], None]
     spot: Spot | None = None
     passed_over: bool = False
+    has_split: bool = False
     answered: asyncio.Event = field(default_factory=asyncio.Event)
     refused: dict[str, float] = field(default_factory=dict)
     """Nodes where Ray has just refused what seemed free."""
@@ -92,6 +94,8 @@ class Placer:
         self.growth: Sequence[admission.Shape] | None = []
         self._waiters: dict[Ticket, _Waiter] = {}
         self._groups: dict[queue.Shape, list[_Group]] = {}
+        self._splitting: dict[str, set[str]] = {}
+        """What kernels are letting go of for a moment. No waiting group may be there to take it."""
         self._offers = Offers(pool)
         self._poked = asyncio.Event()
         spawn(self._pump())
@@ -158,7 +162,7 @@ class Placer:
                 claimed, spare = spare, None
                 try:
                     status = await claimed.call(
-                        Claim(seat(spot.node), template, spot.from_batch, spot.group, restoring)
+                        Claim(seat(spot.node), template, spot.from_batch, spot.group, restoring, spot.split)
                     )
                 except BaseException:
                     claimed.kill()
@@ -173,6 +177,8 @@ class Placer:
                 await self.survey()
             finally:
                 slow.cancel()
+                if self._splitting.pop(key, None):
+                    self._poked.set()
                 if spare:
                     self._pool.give_back(spot.node.id, spare)
                 if not status:
@@ -183,6 +189,7 @@ class Placer:
                 waiter.passed_over = True
 
     def _let_go(self, key: str, spot: Spot) -> None:
+        self._splitting.pop(key, None)
         self.hold(spot.node.id, key, None)
         remove_group(spot.group)
 
@@ -256,6 +263,9 @@ class Placer:
             if spot and self._waiters.pop(ticket, None):
                 self.queue.remove(ticket)
                 self.capacity.hold(spot.node.id, ticket.kernel, ticket.want, time.time())
+                scarce = ticket.want.keys() - {"CPU", "memory", ISOLATED}
+                if spot.group and scarce and "CPU" in ticket.want and not waiter.has_split:
+                    spot, waiter.has_split, self._splitting[ticket.kernel] = spot._replace(split=True), True, scarce
                 waiter.spot = spot
                 waiter.answered.set()
                 return True
@@ -335,6 +345,9 @@ class Placer:
             count = min(self.queue.count(shape), MAX_GROUPS) if ticket else 0
             if ticket and not self.autoscaling and queue.overdue_before(ticket, fronts, now):
                 count = 0  # it could land on what an overdue request is waiting for
+            if ticket and any(scarce & ticket.want.keys() for scarce in self._splitting.values()):
+                count = min(count, sum(group.ready.done() for group in groups))
+                groups.sort(key=lambda group: not group.ready.done())
             while len(groups) > count:
                 remove_placement_group(groups.pop().group)
             while ticket and len(groups) < count:

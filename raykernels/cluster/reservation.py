@@ -134,6 +134,15 @@ class Reservation:
         self._parts.append(part)
         await self._find_gpus(part)
 
+    async def exchange(self, name: str, want: Resources, label: str) -> bool:
+        """Give up that group, and take the same in parts. Ray needs a moment to see that it is free."""
+        remove_placement_group(ray.util.get_placement_group(name))
+        for _ in range(25):
+            await asyncio.sleep(0.02)
+            if await self.take(want, label):
+                return True
+        return False
+
     async def _find_gpus(self, part: _Part) -> None:
         if part.group and "GPU" in part.resources:
             inside = PlacementGroupSchedulingStrategy(part.group)

@@ -155,6 +155,15 @@ class Tenant:
                 else:
                     self._story[:0] = await warden.release.remote(self.seat.info.id)
                 self._loan = loan
+                if loan:
+                    spawn(self._renew_loan(loan, warden))
+
+    async def _renew_loan(self, loan: tuple[int, float], warden: object) -> None:
+        """A warden's successor knows nothing of it."""
+        while not await within(3, self.over) and self._loan is loan:
+            if await asyncio.to_thread(self.reservation.warden) not in (None, warden):
+                self._loan = None
+                self.changed()
 
     def notice(self, text: str) -> None:
         self.clients.tell(Notice(text), after_output=False)

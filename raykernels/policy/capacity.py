@@ -132,8 +132,8 @@ def to_park(node: Node, cpus: float, kernels: Sequence[KernelInfo], now: float) 
 
 
 def filled_by_batch(node: Node) -> bool:
-    """Whether a kernel with one CPU would fit there only by borrowing."""
-    return node.free.get("CPU", 0) < 1 <= node.unheld.get("CPU", 0)
+    """Whether a kernel with one CPU would fit there only by borrowing, or one borrows now."""
+    return node.free.get("CPU", 0) < 1 <= node.unheld.get("CPU", 0) or any(node.borrowed.values())
 
 
 def can_make_room(node: Node, want: Resources, borrowable: float, evictable: Mapping[str, float]) -> bool:
