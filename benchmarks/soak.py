@@ -63,7 +63,7 @@ def soak(site, tally, seed, seconds, users, gap, patience):
 @click.option("--minutes", default=30.0, show_default=True, help="It goes on until every kind of fault has occurred.")
 @click.option("--seed", default=1, show_default=True, help="Fixes the choices. The timing is the machine's.")
 @click.option("--users", default=8, show_default=True, type=click.IntRange(1, 12))
-@click.option("--gap", default=8.0, show_default=True, help="Sets the pace: about the seconds between faults.")
+@click.option("--gap", default=14.0, show_default=True, help="Sets the pace: about the seconds between faults.")
 @click.option("--patience", default=90.0, show_default=True, help="Seconds after which a call counts as hung.")
 @click.option("--logs", type=click.Path(file_okay=False, path_type=Path), help="Default: a temporary folder.")
 def main(minutes, seed, users, gap, patience, logs):
