@@ -23,7 +23,6 @@ spares = {spares}
 [preemption]
 max_pause = "0.5s"
 """
-NO_LOG_MONITOR = "--include-log-monitor=false"
 RAY_SETTINGS = {
     "RAY_health_check_period_ms": "500",
     "RAY_health_check_initial_delay_ms": "1000",
@@ -54,7 +53,7 @@ class Site:
             stack.callback(subprocess.run, ["umount", "--lazy", self.scratch])
             self._isolate_from_the_user()
             env = {**RAY_SETTINGS, **self._new_disk("head")}
-            self.cluster = stack.enter_context(RayCluster(CPUS, env=env, arguments=[NO_LOG_MONITOR, "--no-monitor"]))
+            self.cluster = stack.enter_context(RayCluster(CPUS, env=env))
             self.ray = self.cluster.ray
             with Threads() as threads:
                 joining = threads.submit(lambda: [self._start_node(name) for name in WORKERS])
@@ -86,7 +85,7 @@ class Site:
         return {"TMPDIR": str(self.disks[name])}
 
     def _start_node(self, name):
-        self.cluster.add_node(name, CPUS, env=self._new_disk(name), arguments=[NO_LOG_MONITOR])
+        self.cluster.add_node(name, CPUS, env=self._new_disk(name))
 
     def add_node(self, name):
         known = set(self.names)
