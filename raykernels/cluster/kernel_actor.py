@@ -24,7 +24,7 @@ from ..units import format_resources
 from ..wire import ops
 from ..wire.health import Diagnose, Diagnosis, ProbeShm, ShmReport
 from ..wire.ops import Cell, Describe, Ended, History, Launch, Restart
-from . import actors
+from . import actors, service
 from .handover import Handover
 from .ops import (
     CanResizeHere,
@@ -60,6 +60,7 @@ class KernelActor(actors.Served):
         self._clients = Clients(name, self._link)
         self.dispatcher = Dispatcher(self)
         actors.run_ahead_of_batch()
+        service.leave_if_killed()
 
     @handler
     async def join(self, op: Join) -> None:

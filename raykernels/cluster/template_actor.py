@@ -8,6 +8,7 @@ import os
 from ..net.rpc import Dispatcher, handler
 from ..node import environment
 from ..node.template import Template
+from . import service
 from .actors import Served
 from .ops import Expect, Prepare
 
@@ -21,6 +22,7 @@ class TemplateActor(Served):
             del self._variables[name]
         if in_folder:
             self._variables["RAYKERNELS_WORKING_DIR"] = self._cwd
+        service.leave_if_killed()
         self._template: Template | None = None
         self._lock = asyncio.Lock()
         self.dispatcher = Dispatcher(self)

@@ -248,9 +248,9 @@ class Tenant:
         await self.vacate(gently=expected)
         self.cells.history.finish_all()
         # Clients hear last, since they may ask at once for the name again.
-        await asyncio.wait([self.changed(), spawn(self.store_history())], timeout=3)
+        await asyncio.wait([reported := self.changed(), spawn(self.store_history())], timeout=3)
         self.cells.ended(Ended(reason, expected=expected))
-        spawn(self._linger(0 if expected else LINGER))
+        spawn(self._linger(0 if expected else LINGER, reported))
 
     async def vacate(self, *, gently: bool) -> None:
         self.over.set()
@@ -263,7 +263,8 @@ class Tenant:
         self.reservation.release()
         self.ports.close()
 
-    async def _linger(self, seconds: float) -> None:
+    async def _linger(self, seconds: float, reported: asyncio.Task[None]) -> None:
+        await asyncio.wait([reported])  # a controller that is starting anew has yet to hear why
         await self.clients.drain(1)
         await self.clients.drain(seconds, absent_too=True)
         self.leave()

@@ -94,11 +94,12 @@ def packages(scratch: Path) -> Packages:
     made = Packages(scratch / ".packages" / name)
     if not made.python.exists():
         draft = Packages(Path(tempfile.mkdtemp(dir=paths.private_dir(made.root.parent))))
-        _fill(draft, made.python)
         try:
-            draft.root.rename(made.root)
-        except OSError:  # another kernel was first
-            shutil.rmtree(draft.root)
+            _fill(draft, made.python)
+            with contextlib.suppress(OSError):  # another kernel was first
+                draft.root.rename(made.root)
+        finally:
+            shutil.rmtree(draft.root, ignore_errors=True)
     return made
 
 

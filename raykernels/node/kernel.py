@@ -248,7 +248,9 @@ def run(pipe: socket.socket, folder: Path, preload: Sequence[str], *, forked: bo
         elif problem := _import(preload):
             return protocol.send(pipe, Failed(problem))
     except OSError as error:
-        return protocol.send(pipe, Failed(f"The kernel cannot use {error.filename}: {error.strerror}."))
+        return protocol.send(
+            pipe, Failed(f"The kernel cannot use {error.filename or claim.scratch}: {error.strerror}.")
+        )
     own.connect(folder)
     app.finish()
     protocol.send(pipe, Ready())

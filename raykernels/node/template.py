@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import socket
 import subprocess
 import tempfile
@@ -16,10 +17,32 @@ from . import environment, protocol
 from .protocol import Failed, Peek, Ready, Recipe
 
 
+def _remove_after_us(folder: str) -> socket.socket:
+    """Once the socket is closed. `ray.kill` kills an actor's children too, so this is left to a grandchild."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        script = 'exec 3<&0; (read _ <&3; rm -rf "$0") &'
+        subprocess.run(["/bin/sh", "-c", script, folder], stdin=theirs.fileno(), cwd="/", start_new_session=True)
+    return ours
+
+
 class Template:
     def __init__(self, preload: Sequence[str], blanks: int, variables: dict[str, str], cwd: str) -> None:
         folder = tempfile.mkdtemp(prefix="raykernels-template-", dir=environment.short_tmp())
+        self._janitor = _remove_after_us(folder)
         self._recipe = Recipe(f"{folder}/socket", tuple(preload), blanks)
+        answer = self._launch(variables, cwd)
+        if answer is None and self._process.wait() == -signal.SIGKILL:  # by somebody else, so it may do better
+            answer = self._launch(variables, cwd)
+        if isinstance(answer, Failed):
+            raise InvalidRequest(answer.reason)
+        if not isinstance(answer, Ready):
+            raise InvalidRequest(
+                f"The kernel's interpreter exited with code {self._process.wait()} while it imported "
+                f"{', '.join(['ipykernel', *preload])}. Check preload and runtime_env."
+            )
+
+    def _launch(self, variables: dict[str, str], cwd: str) -> protocol.Line | None:
         self._control, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
@@ -33,15 +56,10 @@ class Template:
         # Ray's workers run at nice 15, which is for batch work. Only a privileged process may undo it.
         with contextlib.suppress(OSError):
             os.setpriority(os.PRIO_PROCESS, self._process.pid, 0)
-        protocol.send(self._control, self._recipe)
-        answer = protocol.receive(self._control)
-        if isinstance(answer, Failed):
-            raise InvalidRequest(answer.reason)
-        if not isinstance(answer, Ready):
-            raise InvalidRequest(
-                f"The kernel's interpreter exited with code {self._process.wait()} while it imported "
-                f"{', '.join(['ipykernel', *preload])}. Check preload and runtime_env."
-            )
+        with contextlib.suppress(ConnectionError):
+            protocol.send(self._control, self._recipe)
+            return protocol.receive(self._control)
+        return None
 
     @property
     def socket(self) -> str:
