@@ -48,12 +48,13 @@ async def keep_alive(name: str, build: str) -> None:
 def leave_if_killed() -> None:
     """For a constructor. A worker that is told to die just before it becomes an actor ignores that, and stays."""
 
-    def check(name: str | None, handle: object) -> None:
-        if name and actors.find(name) != handle:
+    async def check(name: str | None, handle: object) -> None:
+        await asyncio.sleep(1)  # a user may be waiting for this actor
+        if name and await asyncio.to_thread(actors.find, name) != handle:
             os._exit(0)
 
     context = ray.get_runtime_context()
-    spawn(asyncio.to_thread(check, context.get_actor_name(), context.current_actor))
+    spawn(check(context.get_actor_name(), context.current_actor))
 
 
 def start_on_loop(start: Callable[[], Coroutine[Any, Any, None]]) -> Callable[[], Awaitable[None]]:

@@ -47,7 +47,10 @@ class Watch:
         if tenant.over.is_set():
             return
         idle_for = now - (tenant.idle_since or now)
-        self._timer = self._loop.call_later(WORKING_TICK if idle_for < 0.3 else 0.5 if idle_for < 10 else 2, self._tick)
+        wait = WORKING_TICK if idle_for < 0.3 else 0.5 if idle_for < 10 else 2
+        if (to_parking := tenant.seat.config.park_after - idle_for) > 0:
+            wait = min(wait, to_parking + 0.01)
+        self._timer = self._loop.call_later(wait, self._tick)
         tenant.clients.forget_absent(tenant.seat.owner)
         if tenant.frozen:
             self._deaf_until = now + 3  # saving is our own work, and takes memory of its own

@@ -103,7 +103,7 @@ class Dispatcher:
             self.add(service)
 
     def add(self, service: object) -> None:
-        for name, kind, wants_asker in _handlers_of(service.__class__):
+        for name, kind, wants_asker in _handlers_of(type(service)):  # type: ignore[arg-type]
             self._handlers[kind.__name__] = (kind, getattr(service, name), wants_asker)
 
     def __contains__(self, name: str) -> bool:
