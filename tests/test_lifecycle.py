@@ -89,6 +89,22 @@ def test_coming_and_going_leaks_nothing(cluster):
     assert not os.listdir(os.path.join(os.environ["RAYKERNELS_HOME"], "connections"))
 
 
+def test_a_group_that_outlived_its_actor_is_swept(cluster, start):
+    kernel = start(num_cpus=0.5)
+    name = "raykernels-held-by-kernel-gone-0"
+    cluster.ray(f"""
+        import subprocess
+        code = "import ray; ray.init({cluster.address!r}, namespace='raykernels'); "
+        code += "ray.util.placement_group([dict(widget=1)], name={name!r}, lifetime='detached').wait(60)"
+        subprocess.run([sys.executable, "-c", code], check=True).returncode
+    """)
+    start(num_cpus=0).close()
+    states = f"[group['state'] for group in ray.util.placement_group_table().values() if group['name'] == {name!r}]"
+    until(lambda: cluster.ray(states) == ["REMOVED"])
+    until(lambda: cluster.free("widget") == 2)
+    assert kernel.info().reserved and cluster.free("CPU") == 7.5
+
+
 def test_start_ls_and_stop(cluster):
     started = cli_json("start", "--name=daily", "--namespace=cli", "--memory=1Gi", "--resource=widget=1")
     assert (started["state"], started["resources"]) == ("idle", {"CPU": 1, "memory": 2**30, "widget": 1})

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
+from collections import deque
 
 from msgspec.structs import replace
 
@@ -14,7 +15,7 @@ from ..net.rpc import handler, spawn
 from ..policy import capacity
 from ..policy.registry import Record
 from ..units import format_duration
-from . import environments, ops, reasons, service
+from . import actors, environments, ops, reasons, reservation, service
 from .kernels import Kernels
 from .moves import Moves
 from .ops import End
@@ -29,6 +30,7 @@ class Housekeeper:
         self._used_at = time.time()
         self._fleeing: dict[str, float] = {}
         self._closed = False
+        self._actors_seen: deque[frozenset[str]] = deque(maxlen=3)
 
     async def run(self) -> None:
         for turn in range(2**62):
@@ -41,8 +43,16 @@ class Housekeeper:
                 self._kernels.metrics.survey(living, self._kernels.placer.capacity)
                 if turn % 3600 == 0:
                     await asyncio.to_thread(self._kernels.store.sweep)
+                if turn % 4 == 0:
+                    await asyncio.to_thread(self._sweep_groups, always=turn % 60 == 0)
             except Exception:
                 log.exception("Housekeeping failed, and will be tried again")
+
+    def _sweep_groups(self, *, always: bool) -> None:
+        """Listing groups is costly, so it is done the first two times after actors have come or gone."""
+        self._actors_seen.append(frozenset(actors.names()))
+        if always or len(set(self._actors_seen)) > 1:
+            reservation.sweep()
 
     def tend_pool(self) -> None:
         kernels, placer = self._kernels, self._kernels.placer

@@ -23,8 +23,9 @@ from . import actors, reasons
 from .actors import Handle
 from .metrics import Metrics
 from .ops import DropActor, End, Inspect, Park, Seat, Status, TakeOver, Update
-from .placer import GROUP_PREFIX, Placer, Seated, remove_group
+from .placer import GROUP_PREFIX, Placer, Seated
 from .pool import Pool
+from .reservation import remove_group
 from .store import Store
 
 ANSWER_WITHIN = 3

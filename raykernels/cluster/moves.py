@@ -21,7 +21,8 @@ from . import reasons
 from .actors import Handle
 from .kernels import Kernels
 from .ops import CanResizeHere, Freeze, HandOver, ResizeHere, Restore, Retire, TakeOver, Thaw
-from .placer import Seated, remove_group
+from .placer import Seated
+from .reservation import remove_group
 
 
 class Moves:

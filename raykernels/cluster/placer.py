@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import logging
 import time
 import uuid
@@ -31,6 +30,7 @@ from .offers import Offers
 from .ops import Claim, Seat, Status
 from .pool import Pool
 from .private import autoscaler, core
+from .reservation import remove_group
 
 log = logging.getLogger(__name__)
 GROUP_PREFIX = "raykernels-waiting-"
@@ -73,12 +73,6 @@ class _Group(NamedTuple):
     name: str
     group: PlacementGroup
     ready: asyncio.Future[Any]
-
-
-def remove_group(name: str | None) -> None:
-    if name:
-        with contextlib.suppress(ValueError):
-            remove_placement_group(ray.util.get_placement_group(name))
 
 
 class Placer:

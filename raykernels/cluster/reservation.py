@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,6 +27,7 @@ from . import actors, holds
 log = logging.getLogger(__name__)
 _REFUSED = ("NO_RESOURCES", "INFEASIBLE", "FAILED_TO_COMMIT_RESOURCES")
 EVICT_WITHIN = 60
+_HELD_BY = "raykernels-held-by-"
 
 
 @dataclass(eq=False)
@@ -63,9 +65,27 @@ def _gpu_ids() -> list[str]:
     return [str(gpu) for gpu in ray.get_gpu_ids()]
 
 
+def sweep() -> None:
+    """Ray frees an actor's groups as it dies, but never one whose request was on its way just then. This blocks."""
+    groups = [group for group in placement_group_table().values() if group["state"] != "REMOVED"]
+    living = set(actors.names())
+    for name in [group["name"] for group in groups if group["name"].startswith(_HELD_BY)]:
+        if name.removeprefix(_HELD_BY).rpartition("-")[0] not in living:
+            remove_group(name)
+
+
+def remove_group(name: str | None) -> None:
+    if name:
+        with contextlib.suppress(ValueError):
+            remove_placement_group(ray.util.get_placement_group(name))
+
+
 class Reservation:
-    def __init__(self, node_id: str, on_granted: Callable[[], object], working: Callable[[], bool]) -> None:
+    def __init__(
+        self, actor_name: str, node_id: str, on_granted: Callable[[], object], working: Callable[[], bool]
+    ) -> None:
         self._node_id, self._on_granted, self._working = node_id, on_granted, working
+        self._prefix = f"{_HELD_BY}{actor_name}-"
         self._parts: list[_Part] = []
         self.story: list[str] = []
 
@@ -90,7 +110,11 @@ class Reservation:
         return actors.find(f"warden-{self._node_id}")
 
     def _ask(self, resources: Resources) -> _Part:
-        group = placement_group([resources], bundle_label_selector=[{"ray.io/node-id": self._node_id}])
+        group = placement_group(
+            [resources],
+            name=self._prefix + uuid.uuid4().hex[:8],
+            bundle_label_selector=[{"ray.io/node-id": self._node_id}],
+        )
         return _Part(resources, lambda: remove_placement_group(group), group)
 
     async def take(self, want: Resources, label: str, *, from_batch: bool = False) -> bool:
@@ -136,7 +160,7 @@ class Reservation:
 
     async def exchange(self, name: str, want: Resources, label: str) -> bool:
         """Give up that group, and take the same in parts. Ray needs a moment to see that it is free."""
-        remove_placement_group(ray.util.get_placement_group(name))
+        remove_group(name)
         for _ in range(25):
             await asyncio.sleep(0.02)
             if await self.take(want, label):

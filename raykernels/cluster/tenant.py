@@ -56,7 +56,10 @@ class Tenant:
         self.actor_name, self.seat, self.clients, self._template = actor_name, seat, clients, template
         self.controller = controller
         self.reservation = Reservation(
-            seat.info.node_id or "", lambda: self.changed("Its CPUs are now reserved."), lambda: not self.idle_since
+            actor_name,
+            seat.info.node_id or "",
+            lambda: self.changed("Its CPUs are now reserved."),
+            lambda: not self.idle_since,
         )
         self.cells = Cells(clients, self.resume)
         self.inside = Dispatcher()
