@@ -133,29 +133,38 @@ class Embedded:
             self.wait_until_stopped()
             if settings is None and (file := self.folder / "config.json").exists():
                 settings = msgspec.json.decode(file.read_bytes(), type=config.Config, dec_hook=config.decode_value)
-            (self.folder / "door").unlink(missing_ok=True)
-            with open(log := self.folder / "log", "wb") as output:
-                head = subprocess.Popen(
-                    python_running("cluster.embedded"),
-                    stdin=subprocess.PIPE,
-                    stdout=output,
-                    stderr=output,
-                    cwd=paths.private_dir(self.folder / "empty"),
-                    env=_environment(QUIET),
-                    start_new_session=True,
-                )
-            assert head.stdin
-            with head.stdin:
-                head.stdin.write(encode(Order("", settings, warm=warm)))
-            threading.Thread(target=head.wait, daemon=True).start()  # it may outlive us, or be our zombie
-            deadline = time.monotonic() + START_WITHIN
-            while (outcome := self._outcome()) is None:
-                if head.returncode is not None or time.monotonic() > deadline:
-                    head.terminate()
-                    last = "".join(log.read_text(errors="replace").strip().splitlines()[-1:])
-                    raise ClusterUnreachable(f"The embedded Ray did not start: {last} (see {log}).")
-                time.sleep(0.05)
-            return _checked(outcome)
+            try:
+                return self._launch(settings, warm)
+            except ClusterUnreachable as error:
+                # A raylet gives its agents 15 s, which a loaded machine with cold files can miss.
+                if "timed out during startup" not in str(error):
+                    raise
+                return self._launch(settings, warm)
+
+    def _launch(self, settings: config.Config | None, warm: bool) -> Outcome:
+        (self.folder / "door").unlink(missing_ok=True)
+        with open(log := self.folder / "log", "wb") as output:
+            head = subprocess.Popen(
+                python_running("cluster.embedded"),
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                cwd=paths.private_dir(self.folder / "empty"),
+                env=_environment(QUIET),
+                start_new_session=True,
+            )
+        assert head.stdin
+        with head.stdin:
+            head.stdin.write(encode(Order("", settings, warm=warm)))
+        threading.Thread(target=head.wait, daemon=True).start()  # it may outlive us, or be our zombie
+        deadline = time.monotonic() + START_WITHIN
+        while (outcome := self._outcome()) is None:
+            if head.returncode is not None or time.monotonic() > deadline:
+                head.terminate()
+                last = "".join(log.read_text(errors="replace").strip().splitlines()[-1:])
+                raise ClusterUnreachable(f"The embedded Ray did not start: {last} (see {log}).")
+            time.sleep(0.05)
+        return _checked(outcome)
 
     def wait_until_stopped(self) -> None:
         try:
