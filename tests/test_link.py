@@ -175,6 +175,18 @@ def test_a_kernel_that_was_only_out_of_reach_is_still_restarted(network):
         assert not value(kernel, "'old' in dir()")
 
 
+def test_a_revived_kernel_waits_out_a_long_outage(network):
+    with raykernels.start(grace=600) as kernel:
+        with pytest.raises(raykernels.KernelDied):
+            kernel.execute("import os; os._exit(1)")
+        kernel.restart()
+        kernel.execute("kept = 1")
+        network.cut(stay_down=True)
+        until(lambda: "does not answer" in kernel._bridge.link.problem or kernel._bridge.error)
+        network.up = True
+        assert not kernel._bridge.link.mend and kernel.execute("kept", timeout=60).text == "1"
+
+
 def test_nothing_crosses_in_the_clear(network):
     with raykernels.start(env={"KEY": "sesame-sesame"}, name="plain-name") as kernel:
         assert kernel.execute("1").ok and kernel.info().link.address == network.address

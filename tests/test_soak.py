@@ -46,6 +46,7 @@ def ended(reason, node="cd34", at=5):
         ("story", ["struck", ended("its node left the cluster")], ["death"]),
         ("story", ["spared", ended("its node left the cluster", "ab12")], []),
         ("story", ["spared", ended("its node left the cluster", "ab12", at=500)], ["death"]),
+        ("story", ["spared", ended("its node, host (ab12), left the cluster")[1:]], []),
         ("failure", ["struck", "run", KernelDied(), 500], []),
         ("failure", ["spared", "run", KernelDied(), 500], ["failure"]),
         ("failure", ["spared", "run", ClusterUnreachable(), 500], ["failure"]),

@@ -74,6 +74,8 @@ class Tally:
         node = None
         for at, text in story:
             node = placed[1] if (placed := re.match(r"Placed on .*\(node (\w+)\)", text)) else node
+            if node is None and (named := re.search(r"\((\w+)\), left the cluster", text)):
+                node = named[1]  # a long story has lost its beginning
             if not text.startswith("Ended: ") or text[7:-1] in ASKED_FOR:
                 continue
             struck = [fault.kind for fault in self.faults if fault.target in (name, node, "") and fault.felt(at, at)]

@@ -126,7 +126,7 @@ class Link:
             try:
                 connection = await self._dial()
                 connected = await connection.call(Connect(self.kernel_id, self.client, request, self.life, owner, seen))
-                info, failures = connected.info, 0
+                info, failures, self.mend = connected.info, 0, False  # also if the connection was an old one
                 seen = (info.state, info.reason)
                 request = request if info.state == State.pending else None
                 if info.state == State.dead and not (connected.circuit is not None and connected.actor == self.actor):

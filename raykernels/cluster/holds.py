@@ -116,13 +116,19 @@ async def win_cpus(cpus: float, working: Callable[[], bool] = lambda: True) -> H
     node_id = ray.get_runtime_context().get_node_id()
     nodes = await asyncio.to_thread(ray.nodes)
     size = next(node["Resources"].get("CPU", 0) for node in nodes if node["NodeID"] == node_id)
-    hold = Hold({"CPU": cpus}, min(_ENTRIES, math.ceil(size / cpus) + 8))
-    try:
-        await hold.granted()
-    except BaseException:
+    patience = 8
+    while True:
+        hold = Hold({"CPU": cpus}, min(_ENTRIES, math.ceil(size / cpus) + 32))
+        try:
+            if await hold.granted(patience):
+                return hold
+        except BaseException:
+            hold.release()
+            raise
+        # A kind of task that the raylet serves before all of ours always will be, so we enter as new kinds.
         hold.release()
-        raise
-    return hold
+        _tokens.add(hold.token)
+        patience *= 2
 
 
 async def evict(
