@@ -39,6 +39,7 @@ def test_the_chart_knows_that_more_is_better_only_for_rates():
     small, large = Figure.of("ours", [2]), Figure.of("theirs", [8])
     assert report.advantage(times_as_much("", "ms", small, large)) == 4
     assert report.advantage(times_as_much("", "MB/s", small, large)) == 0.25
+    assert report.advantage(times_as_much("", "%", small, large)) == 0.25
 
 
 def test_the_meter_counts_both_directions():

@@ -66,9 +66,9 @@ def show(report: Report, as_json: bool) -> None:
 
 
 def advantage(row: Row) -> float:
-    """How many times better ours is. More is better only for rates."""
+    """How many times better ours is. More is better only for rates, and for the share of a CPU that a cell gets."""
     ratio = row.ours.median / row.baseline.median
-    return ratio if row.unit.endswith("/s") else 1 / ratio
+    return ratio if row.unit.endswith("/s") or row.unit == "%" else 1 / ratio
 
 
 def plot(rows: Sequence[Row], file: Path) -> None:
