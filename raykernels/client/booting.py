@@ -162,7 +162,9 @@ class Embedded:
             if head.returncode is not None or time.monotonic() > deadline:
                 head.terminate()
                 last = "".join(log.read_text(errors="replace").strip().splitlines()[-1:])
-                raise ClusterUnreachable(f"The embedded Ray did not start: {last} (see {log}).")
+                raise ClusterUnreachable(
+                    f"The embedded Ray did not start: {last} If this machine is busy, try again. {log} has more."
+                )
             time.sleep(0.05)
         return _checked(outcome)
 

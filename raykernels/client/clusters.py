@@ -96,6 +96,10 @@ def _named(cluster: object) -> Endpoint:
     if cluster in access.saved_names() and (saved := access.load(file := access.named(cluster))):
         fetch = _fetcher(saved.ray) if saved.ray else None
         return Endpoint(f"the saved cluster {cluster!r}", saved, fetch, saved.ray, file)
+    if cluster.startswith(("http://", "https://")):
+        raise ClusterUnreachable(
+            f"{cluster!r} looks like Ray's dashboard. Give ray://HEAD:10001, or HEAD:6379 on a node."
+        )
     known = f"Saved: {', '.join(names)}." if (names := access.saved_names()) else "None is saved."
     raise ClusterUnreachable(
         f"{cluster!r} is neither a saved cluster nor a Ray address (HOST:PORT or ray://HOST:PORT). {known}"

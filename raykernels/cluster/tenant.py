@@ -73,6 +73,7 @@ class Tenant:
         self.lock = asyncio.Lock()
         """Held while the process or the resources change."""
         self.over = asyncio.Event()
+        self._stopped = asyncio.Event()
         self._reporting = asyncio.Lock()
         self._story: list[str] = []
         self._promised: Resources | None = None
@@ -245,6 +246,8 @@ class Tenant:
 
     async def end(self, reason: str, *, expected: bool = False) -> None:
         """Returns once the processes and the resources are gone, and the controller knows."""
+        if expected:
+            self._stopped.set()  # also if it has just died
         if self.over.is_set():
             return
         self.reason = reason
@@ -253,7 +256,7 @@ class Tenant:
         # Clients hear last, since they may ask at once for the name again.
         await asyncio.wait([reported := self.changed(), spawn(self.store_history())], timeout=3)
         self.cells.ended(Ended(reason, expected=expected))
-        spawn(self._linger(0 if expected else LINGER, reported))
+        spawn(self._linger(reported))
 
     async def vacate(self, *, gently: bool) -> None:
         self.over.set()
@@ -266,10 +269,11 @@ class Tenant:
         self.reservation.release()
         self.ports.close()
 
-    async def _linger(self, seconds: float, reported: asyncio.Task[None]) -> None:
+    async def _linger(self, reported: asyncio.Task[None]) -> None:
         await asyncio.wait([reported])  # a controller that is starting anew has yet to hear why
         await self.clients.drain(1)
-        await self.clients.drain(seconds, absent_too=True)
+        ends = [spawn(self.clients.drain(LINGER, absent_too=True)), spawn(self._stopped.wait())]
+        await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         self.leave()
 
     def leave(self) -> None:
