@@ -243,3 +243,15 @@ def test_history_keeps_the_end_of_a_flood():
     [cell] = History(history.cells()).cells()
     assert cell.code == "flood()" and cell.outputs[0]["text"].endswith(" 4999\n") and cell.cut > 3 * 2**20
     assert len(json.dumps(cell.outputs)) < 1.1 * MAX_CELL
+
+
+def test_a_cell_that_killed_its_process_at_once_is_in_the_history():
+    from raykernels.wire.history import History
+    from raykernels.wire.jupyter import Author
+
+    history, author = History(), Author(lambda: "")
+    for content in ({"code": "hidden", "silent": True}, {"code": "fatal"}):
+        request = author.write("execute_request", content)
+        history.add_fatal(request)
+        history.add_fatal(request)
+    assert [cell.code for cell in history.cells()] == ["fatal"]

@@ -252,7 +252,7 @@ class Tenant:
             return
         self.reason = reason
         await self.vacate(gently=expected)
-        self.cells.history.finish_all()
+        self.cells.close_history()
         # Clients hear last, since they may ask at once for the name again.
         await asyncio.wait([reported := self.changed(), spawn(self.store_history())], timeout=3)
         self.cells.ended(Ended(reason, expected=expected))

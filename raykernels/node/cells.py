@@ -67,6 +67,11 @@ class Cells:
         for message in held:
             self.from_client(*message)
 
+    def close_history(self) -> None:
+        if first := next(iter(self._unanswered.values()), None):
+            self.history.add_fatal(first.message)
+        self.history.finish_all()
+
     def ended(self, event: Ended) -> None:
         """The process is gone. Each bridge ends its own client's cells."""
         self._open.clear()

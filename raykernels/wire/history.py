@@ -88,6 +88,12 @@ class History:
         elif msg_type in _OUTPUTS and (cell := self._cells.get(jupyter.header_of(message[PARENT]).msg_id)):
             self._keep(cell, msg_type, message[CONTENT])
 
+    def add_fatal(self, request: Message) -> None:
+        """The cell that a process was given as it died, which may have been too soon to announce it."""
+        header, content = jupyter.header_of(request[jupyter.HEADER]), jupyter.loads(request[CONTENT])
+        if header.msg_type == "execute_request" and header.msg_id not in self._cells and not content.get("silent"):
+            self._begin(header.msg_id, jupyter.dumps({"code": content.get("code", "")}))
+
     def finish(self, msg_id: str) -> None:
         if cell := self._cells.get(msg_id):
             cell.running = False
