@@ -116,21 +116,6 @@ class Threads(concurrent.futures.ThreadPoolExecutor):
         self.shutdown(wait=failure is None)
 
 
-@contextlib.contextmanager
-def hurried(leader):
-    """A raylet gives its agents 15 s to start, and Linux gives their whole session the share of one kernel."""
-
-    def renice(nice):
-        with contextlib.suppress(OSError):
-            Path(f"/proc/{leader.pid}/autogroup").write_text(str(nice))
-
-    renice(-10)
-    try:
-        yield
-    finally:
-        renice(0)
-
-
 class Node:
     def __init__(self, process, name):
         self.process, self.name = process, name
@@ -232,8 +217,7 @@ class RayCluster:
                     start_new_session=True,
                 )
             node = self.nodes[name] = Node(process, name)
-            with hurried(process):
-                until(lambda p=process: "Ray runtime started" in log.read_text() or p.poll() is not None, 120, name)
+            until(lambda p=process: "Ray runtime started" in log.read_text() or p.poll() is not None, 120, name)
             if process.poll() is None:
                 return node
         raise AssertionError(log.read_text())

@@ -246,10 +246,7 @@ def test_history_keeps_the_end_of_a_flood():
 
 
 def test_a_cell_that_killed_its_process_at_once_is_in_the_history():
-    from raykernels.wire.history import History
-    from raykernels.wire.jupyter import Author
-
-    history, author = History(), Author(lambda: "")
+    history, author = History(), jupyter.Author(lambda: "")
     for content in ({"code": "hidden", "silent": True}, {"code": "fatal"}):
         request = author.write("execute_request", content)
         history.add_fatal(request)
