@@ -41,12 +41,12 @@ def spawn(work: Coroutine[Any, Any, R]) -> asyncio.Task[R]:
 
 
 async def within(seconds: float | None, event: asyncio.Event) -> bool:
-    """Wait for `event`; False if the time ran out first."""
+    """Wait for `event`. False means that the time has run out and it is still not set."""
     if not event.is_set():
         try:
             await asyncio.wait_for(event.wait(), seconds)
         except asyncio.TimeoutError:
-            return False
+            return event.is_set()  # other tasks have run since the time ran out
     return True
 
 
