@@ -169,6 +169,11 @@ def test_resize_in_place_and_by_moving(own, start):
         kernel.resize(num_gpus=3, label_selector={})
     with pytest.raises(StateLoss, match="stuck"):
         kernel.resize(num_gpus=1, label_selector={})
+    fatal = "__import__('os').environ['CUDA_VISIBLE_DEVICES'] and __import__('os')._exit(3)"
+    kernel.execute(f"class DiesOnAGpu:\n    def __reduce__(self): return eval, ({fatal!r},)\nstuck = DiesOnAGpu()")
+    with pytest.raises(raykernels.RayKernelsError, match=r"nothing has changed.*exited with code 3") as failure:
+        kernel.resize(num_gpus=1, label_selector={})
+    assert not isinstance(failure.value, KernelDied)
     assert kernel.execute("del stuck").ok and kernel.info().resources == {"CPU": 2, "memory": 2**30}
     assert kernel.resize(num_gpus=1, label_selector={}).moved
     assert kernel.info().node_id != before.node_id and not alive(before.pid)

@@ -74,6 +74,17 @@ class Moves:
                 seated.actor.kill()
                 remove_group(seated.spot.group)
 
+    @staticmethod
+    async def _restore(seated: Seated) -> dict[str, str]:
+        """A death here is not the kernel's, which is still where it was."""
+        try:
+            return await seated.actor.call(Restore())
+        except (RayError, KernelDied) as error:
+            why = f"Its actor died: {reasons.actor_failure(error)}." if isinstance(error, RayError) else error
+            raise RayKernelsError(
+                f"Its copy on {seated.spot.node.host} did not start, and nothing has changed. {why} Try again."
+            ) from None
+
     async def _retire(self, actor: Handle) -> None:
         with contextlib.suppress(RayError, asyncio.TimeoutError):
             await asyncio.wait_for(actor.call(Retire()), 15)
@@ -114,7 +125,7 @@ class Moves:
                     return
                 kernels.registry.charge(record, record.request.resources, kernels.config.quota(record.request))
                 async with self._seated(record, record.request) as seated:
-                    skipped = await seated.actor.call(Restore())
+                    skipped = await self._restore(seated)
                     lost = [record.lost] if record.lost else []
                     lost += [f"these did not come back: {reasons.variables(skipped)}"] if skipped else []
                     notice = f"The kernel was hibernated while idle, and {'; '.join(lost)}." if lost else None
@@ -184,7 +195,7 @@ class Moves:
     async def _move(self, record: Record, new: Request, force: bool) -> Report:
         old = self._actor(record)
         async with self._seated(record, new) as seated, self._frozen(record, Freeze(force)) as report:
-            skipped = await seated.actor.call(Restore())
+            skipped = await self._restore(seated)
             if skipped and not force:
                 raise StateLoss(
                     f"On {seated.spot.node.host} these would not come back: {reasons.variables(skipped)}.", skipped
