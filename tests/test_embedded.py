@@ -57,4 +57,5 @@ def test_the_embedded_cluster(tmp_path):
     command = [*unshare, "sh", "-ec", WITH_A_NETWORK, "-", sys.executable, "-c", PROGRAM, config]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    assert done.stderr.count("Starting an embedded Ray") == 1
     assert json.loads(done.stdout) == [["127.0.0.1"], 0]

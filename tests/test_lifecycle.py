@@ -134,3 +134,7 @@ def test_start_ls_and_stop(cluster):
 def test_the_command_line_fails_in_one_line(cluster, arguments, words):
     done = cli(*arguments.split(), check=False)
     assert done.returncode == 1 and len(done.stderr.splitlines()) == 1 and words in done.stderr
+
+
+def test_another_tools_word_for_a_command_points_to_ours():
+    assert "Did you mean 'ls'?" in cli("list", check=False).stderr

@@ -15,6 +15,7 @@ from ..errors import ClusterUnreachable, InvalidRequest
 from . import access, booting
 from .access import Access
 from .booting import Embedded
+from .terminal import say
 
 _of_this_process: dict[object, Endpoint] = {}
 
@@ -121,10 +122,13 @@ def _at(address: str) -> Endpoint:
 
 
 def _embedded() -> Endpoint:
+    def fetch() -> Access:
+        if not Embedded().running():
+            say("Starting an embedded Ray on this machine. It stops when unused, or with `raykernels down`.")
+        return _access(Embedded().start())
+
     known = _access(outcome) if (outcome := Embedded().running()) else None
-    return Endpoint(
-        "the embedded cluster", known, lambda: _access(Embedded().start()), known.ray if known else None, embedded=True
-    )
+    return Endpoint("the embedded cluster", known, fetch, known.ray if known else None, embedded=True)
 
 
 def _in_process() -> Endpoint:

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import queue
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +16,7 @@ from ..wire import jupyter
 from ..wire.jupyter import CELLS, CONTENT, HEADER, IDENTITIES, NO_IDENTITIES, PARENT, Message
 from ..wire.session import Channel
 from .sockets import JupyterSockets
+from .terminal import say
 
 _NOT_YET_KNOWN = {
     "status": "ok",
@@ -110,8 +109,7 @@ class Traffic:
             self._notices = [*self._notices[-20:], text]
             self._flush_notices()
         else:
-            with contextlib.suppress(OSError, ValueError):
-                print(f"[raykernels] {text}", file=sys.stderr)
+            say(text)
 
     def _flush_notices(self) -> None:
         if self._running and self._notices and jupyter.header_of(self._running[PARENT]).msg_id in self._unanswered:

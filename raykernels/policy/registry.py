@@ -69,7 +69,8 @@ class Registry:
             if key in self.living:
                 raise InvalidRequest(
                     f"The name {key[1]!r} is in use in the namespace {key[0]!r}. Choose another, use that kernel "
-                    f"with raykernels.get({key[1]!r}), or end it with `raykernels stop {key[1]}`."
+                    f"(`raykernels attach {key[1]}`, or raykernels.get({key[1]!r}) in Python), or end it with "
+                    f"`raykernels stop {key[1]}`."
                 )
             if record.state != State.hibernated:
                 self.charge(record, record.request.resources, quota)
