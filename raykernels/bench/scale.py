@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -24,19 +25,22 @@ from .latency import CELL
 
 AT_ONCE, FEW, IDLE, MANY = 30, 10, 50, 100
 MEMORY_EACH = 120 * 2**20
-WATCH_FOR = 4
+WATCH_FOR = 10
+_OURS = tuple(f"ray::{name}" for name in ("Controller", "Relay", "Warden", "TemplateActor", "KernelActor"))
 
 _BARE_ACTORS = """
-import ray, sys
-ray.init(sys.argv[1], logging_level="ERROR")
+import os, ray, sys
+ray.init(sys.argv[1], logging_level="ERROR", log_to_driver=False)
 class Bare:
-    async def ready(self): pass
-actors = []
-for _ in range(int(sys.argv[2])):
-    actors.append(ray.remote(num_cpus=0)(Bare).remote())
-    ray.get(actors[-1].ready.remote())
-print("ready", flush=True)
-sys.stdin.read()
+    async def pid(self): return os.getpid()
+actors, kind = [], ray.remote(num_cpus=0)(Bare)
+for count in map(int, sys.stdin):
+    while len(actors) < count:
+        actors += [kind.remote(), kind.remote()]
+        ray.get(actors[-1].pid.remote())
+    del actors[count:]
+    print("pids", *ray.get([actor.pid.remote() for actor in actors]), flush=True)
+os._exit(0)
 """
 
 
@@ -78,31 +82,50 @@ def _growing(bench: Bench) -> list[Row]:
             bench.progress("Starting kernels", len(alive), MANY)
             alive.append(stack.enter_context(bench.start(num_cpus=SLIVER)))
             alive[-1].execute(CELL)
-        settle(30)
+        settle()
 
-    def timings() -> tuple[Figure, Figure]:
-        label = f"{len(alive)} alive"
+    def timings(others: str) -> tuple[Figure, Figure]:
+        label = f"{len(alive)} alive{others}"
         with client_of(alive[-1].connection_file) as client:
-            trips = bench.interleave("Round trips", {label: lambda: run_cell(client, CELL)}, 100 * bench.runs)
-        starts = bench.interleave("Starts", {label: lambda: start.first_result(begin)}, 2 * bench.runs)
+            trips = bench.interleave("Round trips", {label: lambda: run_cell(client, CELL)}, 50 * bench.runs)
+        starts = bench.interleave("Starts", {label: lambda: start.first_result(begin)})
         return trips[label], starts[label]
 
     with contextlib.ExitStack() as stack:
-        grow(1)
-        ray_head = _head(alive[0].info().pid)
         grow(FEW)
-        few = timings()
-        grow(IDLE)
-        ours = _cpu(bench, OURS, ray_head)
+        few = timings("")
+        with _bare_actors(bench, MANY - FEW) as keep:
+            crowded = timings(f" and {MANY - FEW} bare actors")
+            bare = keep(IDLE)
+            grow(IDLE)
+            cpu = _cpu(bench, _head(alive[0].info().pid), bare)
         grow(MANY)
-        many = timings()
-    bare = _cpu_of_bare_actors(bench, ray_head)
-    what, excess = f"CPU with {IDLE} idle kernels", ours.median - bare.median
-    return [
-        times_as_much(f"Round trip with {MANY} kernels", "ms", many[0], few[0], target="1.2 or less"),
-        times_as_much(f"Start with {MANY} kernels", "ms", many[1], few[1], target="1.2 or less"),
-        Row(what, "% of a core", ours, bare, excess, "points more", "under 2"),
-    ]
+        many = timings("")
+    rows = []
+    for index, what in enumerate((f"Round trip with {MANY} kernels", f"Start with {MANY} kernels")):
+        rows.append(times_as_much(what, "ms", many[index], few[index], target="1.2 or less"))
+        rows.append(times_as_much(what, "ms", many[index], crowded[index]))
+    return [*rows, cpu]
+
+
+@contextlib.contextmanager
+def _bare_actors(bench: Bench, count: int) -> Iterator[Callable[[int], list[int]]]:
+    """Actors that do nothing. It gives a function that keeps only so many, and returns their pids."""
+
+    def keep(count: int) -> list[int]:
+        assert driver.stdin and driver.stdout
+        print(count, file=driver.stdin, flush=True)
+        if not (pids := next((line.split()[1:] for line in driver.stdout if line.startswith("pids ")), None)):
+            raise RayKernelsError(f"Ray could not start {count} actors. Its message is above.")
+        settle()
+        return list(map(int, pids))
+
+    command = [sys.executable, "-c", _BARE_ACTORS, str(clusters.find(bench.cluster).ray)]
+    pipe, env = subprocess.PIPE, {**os.environ, **QUIET}
+    bench.progress("Starting bare actors", 0, 1)
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=env, text=True) as driver:
+        keep(count)
+        yield keep
 
 
 def _head(kernel_pid: int | None) -> psutil.Process:
@@ -111,32 +134,24 @@ def _head(kernel_pid: int | None) -> psutil.Process:
     return line[line.index(psutil.Process()) - 1]
 
 
-def _cpu(bench: Bench, label: str, head: psutil.Process) -> Figure:
-    family = [head, *head.children(recursive=True)]
-
-    def used() -> dict[int, float]:
-        seconds = {}
-        for process in family:
-            with contextlib.suppress(psutil.Error):
-                seconds[process.pid] = sum(process.cpu_times()[:2])
-        return seconds
-
-    def percent() -> float:
-        began, before = time.monotonic(), used()
+def _cpu(bench: Bench, head: psutil.Process, bare_pids: list[int]) -> Row:
+    """Both sides are watched over the same seconds, since what Ray's workers use drifts by more than is sought."""
+    actors = [process for process in head.children(recursive=True) if "".join(process.cmdline()[:1]).startswith(_OURS)]
+    ours = [process.pid for actor in actors for process in (actor, *actor.children(recursive=True))]
+    samples = []
+    for run in range(bench.runs):
+        bench.progress("Idle CPU", run, bench.runs)
+        began, before = time.monotonic(), (_seconds(ours), _seconds(bare_pids))
         time.sleep(WATCH_FOR)
-        elapsed = time.monotonic() - began
-        return 100 * sum(after - before[pid] for pid, after in used().items()) / elapsed
+        percent = 100 / (time.monotonic() - began)
+        used, bare = _seconds(ours) - before[0], _seconds(bare_pids) - before[1]
+        samples.append((percent * used, percent * bare * len(actors) / len(bare_pids)))
+    service, as_many = (
+        Figure.of(label, side) for label, side in zip((OURS, "bare actors"), zip(*samples, strict=True), strict=True)
+    )
+    excess = service.median - as_many.median
+    return Row(f"CPU with {IDLE} idle kernels", "% of a core", service, as_many, excess, "points more", "under 2")
 
-    return bench.interleave(f"Idle CPU: {label}", {label: percent})[label]
 
-
-def _cpu_of_bare_actors(bench: Bench, head: psutil.Process) -> Figure:
-    command = [sys.executable, "-c", _BARE_ACTORS, str(clusters.find(bench.cluster).ray), str(IDLE)]
-    pipe, env = subprocess.PIPE, {**os.environ, **QUIET}
-    bench.progress("Starting bare actors", 0, 1)
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=env) as driver:
-        assert driver.stdout
-        if b"ready\n" not in driver.stdout:
-            raise RayKernelsError(f"Ray could not start {IDLE} actors. Its message is above.")
-        settle(30)
-        return _cpu(bench, "bare actors", head)
+def _seconds(pids: list[int]) -> float:
+    return sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in pids)

@@ -11,7 +11,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -19,8 +19,8 @@ from ..client import clusters
 from ..client.kernel import Kernel
 from ..cluster.orders import QUIET
 from ..config import Config, Seconds
-from ..errors import RayKernelsError
-from .harness import Bench, Figure, Row, client_of, run_cell, settle, times_as_much
+from ..errors import KernelDied, RayKernelsError
+from .harness import OURS, Bench, Figure, Row, client_of, run_cell, settle, times_as_much
 
 EMPTY, FULL = "empty cluster", "full cluster"
 TASK = 0.25
@@ -67,6 +67,12 @@ class Batch:
     def done(self) -> int:
         return self._ask("done")
 
+    def wait_until_cpus_are(self, *, free: bool) -> None:
+        """All of them or not all, as `ray.available_resources()` has it."""
+        deadline = time.monotonic() + 60
+        while self._ask("all free") != free and time.monotonic() < deadline:
+            time.sleep(0.005)
+
     @contextlib.contextmanager
     def running(self, *, endless: bool = False) -> Iterator[None]:
         """Endless tasks never give a CPU back, so a kernel beside them stays a borrower."""
@@ -89,12 +95,36 @@ def measure(bench: Bench) -> list[Row]:
         pipe, env = subprocess.PIPE, {**os.environ, **QUIET}
         with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=env, text=True) as driver:
             batch = Batch(driver, folder)
-            rows = [*_starts(bench, batch), *_cores(bench, batch)]
+            rows = [*_giving_back(bench, batch), *_starts(bench, batch), *_cores(bench, batch)]
             with bench.configured(Config(park_after=Seconds(PARK_AFTER))):
                 rows += _after_parking(bench, batch)
             rows += _throughput(bench, batch)
             bench.notes.append(f"Batch tasks lost: {batch.lost} of {batch.lost + batch.done}. The target is none.")
     return rows
+
+
+def _giving_back(bench: Bench, batch: Batch) -> list[Row]:
+    def until_back(end: Callable[[Kernel], object]) -> float:
+        batch.wait_until_cpus_are(free=True)
+        with bench.start() as kernel:
+            batch.wait_until_cpus_are(free=False)
+            clusters.up(clusters.find(bench.cluster), None)  # returns when the pool is full
+            began = time.perf_counter()
+            with contextlib.suppress(KernelDied):
+                end(kernel)
+            batch.wait_until_cpus_are(free=True)
+            return (time.perf_counter() - began) * 1000
+
+    ends: dict[str, Callable[[Kernel], object]] = {
+        "close": Kernel.close,
+        "crash": lambda kernel: kernel.execute("import os; os._exit(1)"),
+    }
+    found = bench.interleave("Giving back", {how: functools.partial(until_back, end) for how, end in ends.items()})
+    second = Figure.of("a second", [1000])
+    return [
+        times_as_much(f"Resources back after a {how}", "ms", _as(OURS, found[how]), second, "of it", "1 or less")
+        for how in ends
+    ]
 
 
 def _starts(bench: Bench, batch: Batch) -> list[Row]:
@@ -239,6 +269,8 @@ def _drive(address: str, folder: str) -> None:
         elif word == "stop":
             wanted.clear()
             feeder.join()
+        elif word == "all free":
+            counts[word] = int(ray.available_resources().get("CPU") == counts["cpus"])
         print(counts.get(word, counts["done"]), file=answers, flush=True)
 
 
