@@ -24,4 +24,6 @@ $(BIN)/python:
 
 $(VENV)/.%: setup.py | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	@# An optional checker that costs each process which imports jsonschema several seconds. The tests start dozens.
+	$(if $(filter test,$*),$(BIN)/python -m pip uninstall --quiet --yes rfc3987-syntax)
 	@touch $@

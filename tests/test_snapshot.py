@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import stat
 import textwrap
 from types import SimpleNamespace
@@ -149,11 +150,13 @@ def test_what_survives(moved, check):
 def test_the_count_goes_on_and_tracebacks_name_the_old_cell(moved):
     assert moved.count == len(CELLS) + 1
     reply, _ = moved.kernel.execute("fails()")
-    assert "In[3]" in "".join(reply["traceback"]) and "the source of fails" in "".join(reply["traceback"])
+    shown = re.sub(r"\x1b\[[\d;]*m", "", "".join(reply["traceback"]))
+    assert "In[3]" in shown and "def fails(): return 1 / 0" in shown
 
 
 def test_autoreload_still_sees_an_edit(moved):
     helpers = moved.kernel.folder / "helpers.py"
+    moved.kernel.run(f"sys.path.insert(1, {str(helpers.parent)!r})")  # IPython 8 finds a module by name again
     helpers.write_text(helpers.read_text().replace("return 1", "return 22"))
     assert moved.kernel.run("helpers.version()") == "22"
 
