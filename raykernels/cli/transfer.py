@@ -108,7 +108,7 @@ def _reach(name: str, path: str, namespace: str | None, cluster: str | None) -> 
     info = api.look_up(clusters.find(cluster), name, namespace, dead=True)
     if info.state != State.dead:
         with api.get(name, namespace, cluster=cluster) as kernel:
-            loop.run(kernel._bridge._until_ready())
+            loop.run(kernel._bridge.until_ready())
             yield kernel, path
         return
     with _stand_in(info, cluster) as kernel:

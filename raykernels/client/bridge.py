@@ -67,6 +67,8 @@ class Bridge:
         self.stopped_on_purpose = self.start_on_demand = self.closed = False
         self.waiting = asyncio.Event()
         """Set once the kernel is known to be waiting for something."""
+        self.placed = asyncio.Event()
+        """Set once it has its place, if it is of a kind that no node refuses."""
         self.on_shutdown: Callable[[bool], object] = self._obey_shutdown
         self.on_death: Callable[[], object] = lambda: None
         self._loop = asyncio.get_running_loop()
@@ -150,7 +152,7 @@ class Bridge:
             if not await within(1, self._settled) and not self.error:
                 self.check()
 
-    async def _until_ready(self) -> None:
+    async def until_ready(self) -> None:
         await self._settle()
         if self.error:
             raise KernelDied(str(self.error))
@@ -200,7 +202,7 @@ class Bridge:
         return await self.link.call(ops.MarkedHistory())
 
     async def forward(self, port: int, local_port: int = 0) -> str:
-        await self._until_ready()
+        await self.until_ready()
         return await self._forwarder.forward(port, local_port)
 
     async def close(self, reason: str | None = None, *, patience: float = 10) -> None:
@@ -269,6 +271,9 @@ class Bridge:
             self.waiting.set()
             if not self._in_notebook:
                 self.notice(info.reason)
+        ordinary = self.request and not self.request.kernel_name and not info.profile and info.isolation == "process"
+        if ordinary and info.state == State.starting:
+            self.placed.set()
         if info.state == State.hibernated or self.waiting.is_set():
             self._tend_queue(say=news)
 

@@ -17,7 +17,7 @@ from ..node import shm
 from ..node.clients import Clients
 from ..node.files import FileService
 from ..node.ports import PortService
-from ..node.process import Process
+from ..node.process import Ahead
 from ..policy.admission import resized
 from ..policy.capacity import shortfall
 from ..units import format_resources
@@ -51,7 +51,7 @@ _store_warning = functools.cache(shm.store_warning)
 class KernelActor(actors.Served):
     def __init__(self, name: str) -> None:
         self._name = name
-        self._ahead: Process | None = None
+        self._ahead = Ahead()
         self._tenant: Tenant | None = None
         self._door: Door | None = None
         self._relay = actors.Lasting(actors.RELAY)
@@ -87,18 +87,16 @@ class KernelActor(actors.Served):
 
     @handler
     async def stand_by(self, op: StandBy) -> None:
-        if self._tenant is None and self._ahead is None:
-            self._ahead = Process(op.template, ahead=True)
+        if self._tenant is None:
+            self._ahead.greet(op.template)
             for kind in (KernelActor, Orders, Handover, Requests, OwnRequests, FileService, PortService):
                 rehearse(kind)
             await self._controller.call(Unused())  # so that the first real call finds the way open
 
     @handler
     async def claim(self, op: Claim) -> Status | None:
-        tenant = Tenant(self._name, op.seat, op.template, self._clients, self._controller)
-        tenant.ahead = self._ahead
+        tenant = Tenant(self._name, op.seat, op.template, self._ahead, self._clients, self._controller)
         tenant.look_ahead()
-        self._ahead = tenant.ahead
         if op.group and op.split:
             if not await tenant.reservation.exchange(op.group, op.seat.request.resources, tenant.label):
                 return None
@@ -110,7 +108,7 @@ class KernelActor(actors.Served):
             from . import single_use  # few need it, and a start with no spare waits for every import
 
             await single_use.take_node(op.seat)
-        self._tenant, self._ahead = tenant, None
+        self._tenant = tenant
         self.dispatcher.add(Orders(tenant))
         self.dispatcher.add(Handover(tenant))
         for part in (Requests(tenant), tenant.files, tenant.ports):

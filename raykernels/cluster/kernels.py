@@ -213,8 +213,8 @@ class Kernels:
         self.changed(record)
 
     async def end(self, record: Record, op: End) -> None:
-        actor = self.activity[record.id].actor
-        if actor and record.state != State.dead:
+        """Also of one that is dead, since its actor may still be waiting for absent clients."""
+        if actor := self.activity[record.id].actor:
             try:
                 await asyncio.wait_for(actor.call(op), 20)
             except (RayError, asyncio.TimeoutError):

@@ -160,8 +160,6 @@ class Requests:
     @handler
     async def stop(self, op: public.StopKernel, asker: Asker) -> KernelInfo:
         record = self._record(op.id, asker)
-        if record.state == State.dead and (lingering := self._kernels.activity[record.id].actor):
-            lingering.kill()  # as at any stop, absent clients are not waited for
         await self._kernels.end(record, End(op.reason[:200]))
         return record.info
 

@@ -23,7 +23,7 @@ from ..node.cells import Cells
 from ..node.clients import Clients
 from ..node.files import FileService
 from ..node.ports import PortService
-from ..node.process import Process, TemplateGone
+from ..node.process import Ahead, Process, TemplateGone
 from ..node.protocol import Ceiling, Claim
 from ..node.usage import Meter
 from ..policy.capacity import shortfall
@@ -52,9 +52,11 @@ _FOR_RAY_INIT = environment.matching(
 
 
 class Tenant:
-    def __init__(self, actor_name: str, seat: Seat, template: str, clients: Clients, controller: Remote) -> None:
+    def __init__(
+        self, actor_name: str, seat: Seat, template: str, ahead: Ahead, clients: Clients, controller: Remote
+    ) -> None:
         self.actor_name, self.seat, self.clients, self._template = actor_name, seat, clients, template
-        self.controller = controller
+        self.controller, self._ahead = controller, ahead
         self.reservation = Reservation(
             actor_name,
             seat.info.node_id or "",
@@ -64,7 +66,6 @@ class Tenant:
         self.cells = Cells(clients, self.resume)
         self.inside = Dispatcher()
         self.process: Process | None = None
-        self.ahead: Process | None = None
         self.meter: Meter | None = None
         self.launch: Launch | None = None
         self.reason: str | None = None
@@ -201,12 +202,10 @@ class Tenant:
 
     def look_ahead(self) -> None:
         """Have a blank greeted for the next `start_process`, while something else is waited for."""
-        usable = not self.confinement.sandboxed and not self.request.kernel_name
-        if self.ahead and not (usable and self.ahead.template == self._template):
-            self.ahead.kill()
-            self.ahead = None
-        if usable and self.ahead is None:
-            self.ahead = Process(self._template, ahead=True)
+        if self.confinement.sandboxed or self.request.kernel_name:
+            self._ahead.drop()
+        else:
+            self._ahead.greet(self._template)
 
     async def _started(self, launch: Launch) -> Process:
         def ceiling() -> Ceiling:
@@ -214,7 +213,7 @@ class Tenant:
 
         for last_try in (False, True):
             claim, walls = self._claim(launch), self.confinement.walls(self.reservation.gpu_ids)
-            process, self.ahead = self.ahead or Process(self._template), None
+            process = self._ahead.take() or Process(self._template)
             try:
                 await process.start(claim, walls, self.cells.from_kernel, self.inside, ceiling)
                 return process
@@ -263,8 +262,7 @@ class Tenant:
         self._promised = None
         if self._resuming:
             self._resuming.cancel()
-        if self.ahead:
-            self.ahead.kill()
+        self._ahead.drop()
         await self.stop_process(gently=gently)
         self.reservation.release()
         self.ports.close()

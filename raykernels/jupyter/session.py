@@ -12,7 +12,6 @@ from ..client import api, arguments, clusters
 from ..client.arguments import Plan
 from ..client.bridge import Bridge
 from ..errors import KernelNotFound, RayKernelsError
-from ..model import KernelInfo, State
 from ..net.rpc import spawn
 from . import options
 
@@ -34,24 +33,11 @@ def plan(values: Mapping[str, Any], environ: Mapping[str, str], cwd: str, extra_
     return fresh
 
 
-class _Bridge(Bridge):
-    def __init__(self, plan: Plan) -> None:
-        super().__init__(*plan, in_notebook=True)
-        self.sure = asyncio.Event()
-        """It has its place, and is of a kind that no node refuses. Jupyter may get its client ready meanwhile."""
-
-    def on_info(self, info: KernelInfo) -> None:
-        super().on_info(info)
-        ordinary = self.request and not self.request.kernel_name and not info.profile and info.isolation == "process"
-        if ordinary and info.state == State.starting:
-            self.sure.set()
-
-
 class Session:
     """Lives on the client's loop."""
 
     def __init__(self, plan: Plan, connection: Mapping[str, Any]) -> None:
-        self.bridge = _Bridge(plan)
+        self.bridge = Bridge(*plan, in_notebook=True)
         self.connection = self.bridge.listen(connection)
         self.stopped = asyncio.Event()
         """In Jupyter's eyes: it asked the kernel to go, or the kernel died."""
@@ -83,15 +69,16 @@ class Session:
             await self._briefly(self.bridge.restart())
 
     async def _briefly(self, work: Any) -> None:
-        self.bridge.sure.clear()
+        """Until it is done, has to wait, or is placed: Jupyter may get its client ready while the process starts."""
+        self.bridge.placed.clear()
         task = spawn(work)
-        signs = [asyncio.ensure_future(event.wait()) for event in (self.bridge.waiting, self.bridge.sure)]
+        signs = [asyncio.ensure_future(event.wait()) for event in (self.bridge.waiting, self.bridge.placed)]
         await asyncio.wait([task, *signs], timeout=ANSWER_WITHIN, return_when=asyncio.FIRST_COMPLETED)
         for sign in signs:
             sign.cancel()
         if task.done():
             task.result()
-        elif self.bridge.waiting.is_set() or not self.bridge.sure.is_set():
+        elif self.bridge.waiting.is_set() or not self.bridge.placed.is_set():
             self.bridge.stand_in()
 
     async def close(self) -> None:

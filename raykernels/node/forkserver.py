@@ -17,7 +17,7 @@ import time
 
 from ..errors import IsolationUnavailable
 from . import backstop, children, keeper, kernel, protocol, sandbox
-from .protocol import Failed, Peek, Ready, Recipe, Walls
+from .protocol import Failed, OneMore, Ready, Recipe, Walls
 from .sandbox import linux
 
 REFILL_DELAY = 0.15
@@ -50,7 +50,7 @@ class Server:
             readable = select.select(watched, [], [], timeout)[0]
             if self._control in readable:
                 update = protocol.receive(self._control)
-                if isinstance(update, Peek):
+                if isinstance(update, OneMore):
                     self._expected = [*self._expected[-7:], time.monotonic() + EXPECTED_WITHIN]
                 elif isinstance(update, Recipe):
                     self._recipe = update

@@ -63,6 +63,26 @@ async def _next_line(reader: asyncio.StreamReader) -> protocol.Line | None:
     return None
 
 
+class Ahead:
+    """At most one blank, greeted while something else is waited for. An actor keeps it, and lends it to its tenant."""
+
+    def __init__(self) -> None:
+        self._blank: Process | None = None
+
+    def greet(self, template: str) -> None:
+        if self._blank is None or self._blank.template != template:
+            self.drop()
+            self._blank = Process(template, ahead=True)
+
+    def take(self) -> Process | None:
+        blank, self._blank = self._blank, None
+        return blank
+
+    def drop(self) -> None:
+        if blank := self.take():
+            blank.kill()
+
+
 class Process:
     """With `ahead`, it takes a blank from the template and greets it now, which leaves `start` only the claim."""
 

@@ -55,10 +55,11 @@ class Ceiling(Struct, frozen=True, tag=True):
 
 
 class Peek(Struct, frozen=True, tag=True):
-    """May come before the Claim. The answer is a Ready for the blank, so that it can be greeted ahead.
+    """May come before the Claim. The answer is a Ready for the blank, so that it can be greeted ahead."""
 
-    Said to a template, it asks for one more blank, soon to be taken.
-    """
+
+class OneMore(Struct, frozen=True, tag=True):
+    """Asks a template for a further blank, soon to be taken."""
 
 
 class Claim(Struct, frozen=True, tag=True):
@@ -112,7 +113,7 @@ class Exited(Struct, frozen=True, tag=True):
     """Of memory, if its cgroup stopped it."""
 
 
-Line = Recipe | Walls | Ceiling | Peek | Claim | Ready | Unfit | Failed | Interrupt | Exited
+Line = Recipe | OneMore | Walls | Ceiling | Peek | Claim | Ready | Unfit | Failed | Interrupt | Exited
 parse = msgspec.json.Decoder(Line).decode
 
 

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from ..errors import InvalidRequest
 from . import environment, protocol
-from .protocol import Failed, Peek, Ready, Recipe
+from .protocol import Failed, OneMore, Ready, Recipe
 
 
 def _remove_after_us(folder: str) -> socket.socket:
@@ -75,4 +75,4 @@ class Template:
             protocol.send(self._control, self._recipe)
 
     def expect(self) -> None:
-        protocol.send(self._control, Peek())
+        protocol.send(self._control, OneMore())
