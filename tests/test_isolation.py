@@ -369,7 +369,8 @@ def test_landlock_refuses_what_it_cannot_give_and_the_doctor_names_its_gaps(node
 
 
 def test_ray_init_explains_itself_and_joins_for_a_trusted_team(head, start):
-    assert "`ray = true`" in renewed(head.rival).execute("import ray; ray.init()").error.evalue
+    assert "`ray = true`" in (rival := renewed(head.rival)).execute("import ray; ray.init()").error.evalue
+    assert "cannot see or start other" in rival.execute("import raykernels; raykernels.list_kernels()").error.evalue
     team = start(profile="team")
     assert value(team, "import ray; ray.init()\nray.get(ray.put(7))") == 7
     assert "ray" in team.info().sandbox.gaps

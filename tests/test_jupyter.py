@@ -14,6 +14,7 @@ import nbformat
 import pytest
 from jupyter_client.blocking.client import BlockingKernelClient
 from jupyter_client.connect import write_connection_file
+from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import KernelManager
 from kernelspecs import WAYS, install, messages_until_idle, run, running, text_of
 from support import alive, cli, python, until
@@ -316,6 +317,11 @@ def test_our_notebooks_run(cluster, notebook, tmp_path):
     cli("run", copy, "--namespace=notebooks", "-o", copy)
     assert any(cell.get("outputs") for cell in nbformat.read(copy, 4).cells)
     until(lambda: not raykernels.list_kernels("notebooks"))
+
+
+def test_a_kernelspec_has_pythons_logo_and_does_not_say_its_name_twice():
+    spec = KernelSpecManager().get_kernel_spec(install("small", "provisioner", "--profile=small"))
+    assert spec.display_name == "small (Ray)" and Path(spec.resource_dir, "logo-svg.svg").exists()
 
 
 def test_another_language(start):

@@ -93,7 +93,8 @@ def create(
     text = access.to_token(relays or endpoint.access.relays, Keys(endpoint.access.keys.relay, secret), namespace)
     if as_json:
         return print_json({**_shown(issued), "token": text})
-    click.echo(f"Issued {issued.id}, for {_whose(issued)}. Its holder gives it to `raykernels login`:", err=True)
+    use = "Keep it in a file for `raykernels gateway --token-file`" if for_gateway else "Give it to `raykernels login`"
+    click.echo(f"Issued {issued.id}, for {_whose(issued)}. {use}:", err=True)
     click.echo(text)
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ..cluster.orders import Order, Outcome
 from ..config import Config
-from ..errors import ClusterUnreachable, InvalidRequest
+from ..errors import AccessDenied, ClusterUnreachable, InvalidRequest
 from . import access, booting
 from .access import Access
 from .booting import Embedded
@@ -61,7 +61,20 @@ def find(cluster: str | None = None) -> Endpoint:
         return _of_hub(gateway)
     if access.named(access.DEFAULT).exists():
         return _named(access.DEFAULT)
+    if "RAY_RUNTIME_ENV_HOOK" in os.environ:
+        _refuse_a_sandbox()
     return _local() or _embedded()
+
+
+def _refuse_a_sandbox() -> None:
+    """An embedded Ray in there would pass for the kernel's own cluster."""
+    from ..node.sandbox import no_ray
+
+    if no_ray.applies():
+        raise AccessDenied(
+            "A sandboxed kernel cannot see or start other kernels. Do that from a terminal or a local kernel of your "
+            "Jupyter server. `%raykernel status` describes this one."
+        )
 
 
 def _of_hub(gateway: str) -> Endpoint:

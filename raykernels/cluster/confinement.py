@@ -18,7 +18,7 @@ from ..net.rpc import spawn
 from ..node import cgroups, environment
 from ..node.children import descendants_of
 from ..node.protocol import Ceiling, Claim, Ready, Walls
-from ..node.sandbox import disk, view
+from ..node.sandbox import disk, no_ray, view
 from ..policy.admission import profile_of
 from ..units import format_size
 from .ops import Seat
@@ -93,7 +93,7 @@ class Confinement:
         if not self.has_ray:
             ours = {name: value for name, value in ours.items() if not name.startswith("RAY_")}
             ours.pop("RAYKERNELS_RUNTIME_ENV", None)
-            ours["RAY_RUNTIME_ENV_HOOK"] = "raykernels.node.sandbox.no_ray.hook"
+            ours["RAY_RUNTIME_ENV_HOOK"] = no_ray.HOOK
         elif "RAY_AUTH_TOKEN_PATH" not in ours and (token := Path.home() / ".ray/auth_token").exists():
             ours.setdefault("RAY_AUTH_TOKEN", token.read_text().strip())  # its HOME is another
         return Claim(claim.scratch, cwd, ours, claim.theirs, claim.kernel_name, claim.moved)

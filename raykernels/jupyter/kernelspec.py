@@ -7,6 +7,7 @@ import re
 import sys
 import tempfile
 from collections.abc import Mapping
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,7 @@ def build(
     metadata = {"raykernels": {"version": 1}, "debugger": not request.kernel_name, "supported_encryption": ["curve"]}
     return {
         "argv": [sys.executable, "-m", "raykernels", "launch", *options.to_argv(values), "-f", "{connection_file}"],
-        "display_name": display_name or f"{name} (Ray: {asked})",
+        "display_name": display_name or (f"{name} (Ray)" if asked == name else f"{name} (Ray: {asked})"),
         "language": language,
         "interrupt_mode": "message",
         "env": {variable: value.replace("$", "$$") for variable, value in fixed.items()},
@@ -63,6 +64,9 @@ def install(name: str, spec: Mapping[str, Any], *, prefix: str | None = None) ->
     with tempfile.TemporaryDirectory() as draft:
         (folder := Path(draft, name)).mkdir()
         (file := folder / "kernel.json").write_text(json.dumps(spec, indent=2) + "\n")
+        if spec["language"] == "python":
+            for logo in (files("ipykernel") / "resources").iterdir():
+                (folder / logo.name).write_bytes(logo.read_bytes())
         if spec["env"] or any("env_vars" in argument for argument in spec["argv"]):
             file.chmod(0o600)
         try:

@@ -2,9 +2,17 @@
 
 from __future__ import annotations
 
+import os
 from typing import NoReturn
 
 from ...errors import AccessDenied
+
+HOOK = f"{__name__}.hook"
+
+
+def applies() -> bool:
+    """Whether this process is in such a sandbox."""
+    return os.environ.get("RAY_RUNTIME_ENV_HOOK") == HOOK
 
 
 def hook(runtime_env: object) -> NoReturn:
