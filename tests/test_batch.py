@@ -49,6 +49,12 @@ def wishing(wish):
 None
 """
 
+HOLDERS = """
+from raykernels.cluster.private.workers import Raylet
+groups = [group for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]
+ray.available_resources(), groups, Raylet().workers(), ray.util.list_named_actors(all_namespaces=True)
+"""
+
 # Priority cannot help it: it shares a core with the busy tasks, and is nicer than they are.
 STARVE = """
 import os, time
@@ -98,6 +104,10 @@ def batch(node, tmp_path):
     yield Batch(node, tmp_path)
     (tmp_path / "finish").touch()
     node.ray("ray.wait(queued, num_returns=len(queued), timeout=60) and queued.clear()")
+    try:
+        until(lambda: node.free("CPU") == node.free("GPU") == 2, 30)
+    except AssertionError:
+        pytest.fail(f"Something is still held: {node.ray(HOLDERS)}")
 
 
 @pytest.fixture
