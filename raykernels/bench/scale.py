@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import subprocess
 import sys
 import time
@@ -13,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
-from ..client import clusters
+from ..client import booting, clusters
 from ..client.kernel import Kernel
 from ..cluster.orders import QUIET
 from ..config import Config, Pool
@@ -121,7 +120,7 @@ def _bare_actors(bench: Bench, count: int) -> Iterator[Callable[[int], list[int]
         return list(map(int, pids))
 
     command = [sys.executable, "-c", _BARE_ACTORS, str(clusters.find(bench.cluster).ray)]
-    pipe, env = subprocess.PIPE, {**os.environ, **QUIET}
+    pipe, env = subprocess.PIPE, booting.environment(QUIET)
     bench.progress("Starting bare actors", 0, 1)
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=env, text=True) as driver:
         keep(count)

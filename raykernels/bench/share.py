@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from ..client import clusters
+from ..client import booting, clusters
 from ..client.kernel import Kernel
 from ..cluster.orders import QUIET
 from ..config import Config, Seconds
@@ -92,7 +92,7 @@ class Batch:
 def measure(bench: Bench) -> list[Row]:
     with bench.configured(Config(park_after=Seconds(0))), tempfile.TemporaryDirectory(prefix="raykernels-") as folder:
         command = [sys.executable, "-m", __name__, str(clusters.find(bench.cluster).ray), folder]
-        pipe, env = subprocess.PIPE, {**os.environ, **QUIET}
+        pipe, env = subprocess.PIPE, booting.environment(QUIET)
         with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=env, text=True) as driver:
             batch = Batch(driver, folder)
             rows = [*_giving_back(bench, batch), *_starts(bench, batch), *_cores(bench, batch)]

@@ -31,8 +31,12 @@ def python_running(module: str) -> list[str]:
     return [sys.executable, "-c", f"{code}from raykernels.{module} import main; main()", str(Path(__file__).parents[2])]
 
 
-def _environment(extra: Mapping[str, str]) -> dict[str, str]:
+def environment(extra: Mapping[str, str]) -> dict[str, str]:
+    """For a process that starts or joins a Ray cluster as a job of its own."""
     kept = {name: value for name, value in os.environ.items() if name not in _OF_THE_USERS_JOB}
+    # Ray 2.60 starts a local cluster with a token, but offers none to an address unless told to.
+    if kept.keys() & {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} or os.path.exists(Path.home() / ".ray/auth_token"):
+        kept.setdefault("RAY_AUTH_MODE", "token")
     return {**kept, "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", "RAYKERNELS_HOME": str(paths.home()), **extra}
 
 
@@ -55,7 +59,7 @@ def boot(order: Order, *, embedded: bool = False) -> Outcome:
             input=encode(order),
             capture_output=True,
             cwd=nowhere,
-            env=_environment(QUIET if embedded else {}),
+            env=environment(QUIET if embedded else {}),
         )
     if not done.stdout:
         last = done.stderr.decode(errors="replace").strip().splitlines()[-1:]
@@ -150,7 +154,7 @@ class Embedded:
                 stdout=output,
                 stderr=output,
                 cwd=paths.private_dir(self.folder / "empty"),
-                env=_environment(QUIET),
+                env=environment(QUIET),
                 start_new_session=True,
             )
         assert head.stdin
