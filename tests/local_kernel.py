@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 import tempfile
@@ -24,13 +25,15 @@ class LocalKernel:
         self.manager.start_kernel(cwd=str(folder), env={**os.environ, "IPYTHONDIR": self._private.name, **(env or {})})
         self.client = self.manager.client()
         self.client.start_channels()
+        # After a failed cell's reply, ipykernel goes on aborting requests for a moment.
+        self.client.execute = functools.partial(self.client.execute, stop_on_error=False)
         self.client.wait_for_ready(TIMEOUT)
         self.run(setup, silent=True)
 
     def execute(self, code: str, **options) -> tuple[dict, list[dict]]:
         """The reply's content, and the cell's iopub messages."""
         messages: list[dict] = []
-        options.setdefault("output_hook", messages.append)
+        options = {"output_hook": messages.append, "stop_on_error": False, **options}
         return self.client.execute_interactive(code, timeout=TIMEOUT, **options)["content"], messages
 
     def run(self, code: str, **options) -> str:

@@ -167,7 +167,7 @@ def test_the_debugger_stops_at_a_breakpoint(jupyter):
 
 def test_interrupt_and_restart_on_the_same_ports(jupyter):
     manager, client = jupyter
-    request = client.execute("import time; x = 1; print('go', flush=True); time.sleep(600)")
+    request = client.execute("import time; x = 1; print('go', flush=True); time.sleep(600)", stop_on_error=False)
     until(lambda: client.get_iopub_msg(timeout=60)["content"].get("text") == "go\n")
     manager.interrupt_kernel()
     assert "KeyboardInterrupt" in text_of(messages_until_idle(client, request))

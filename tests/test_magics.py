@@ -135,7 +135,8 @@ def test_a_cell_runs_there_with_the_notebooks_files_and_variables(notebook):
 
 def test_output_and_traceback_both_show_and_run_all_stops(notebook):
     """ipyparallel#661"""
-    failing = notebook.client.execute("%%raykernel -o never\nnever = 1; print('before')\ndef f(): return 1 / 0\nf()")
+    code = "%%raykernel -o never\nnever = 1; print('before')\ndef f(): return 1 / 0\nf()"
+    failing = notebook.client.execute(code, stop_on_error=True)
     following = notebook.client.execute("print('after')")
     messages = read_until(notebook, lambda message: message["parent_header"].get("msg_id") == following)
     stream, error = of_type(messages, "stream", "error")
@@ -144,7 +145,9 @@ def test_output_and_traceback_both_show_and_run_all_stops(notebook):
     for content in (error["content"], reply):
         assert (content["ename"], content["evalue"]) == ("ZeroDivisionError", "division by zero")
         assert "def f(): return 1 / 0" in plain(content["traceback"]) and "raykernel" not in plain(content["traceback"])
-    assert reply_to(notebook, following)["status"] == "aborted" and notebook.run("'never' in globals()") == "False"
+    assert reply_to(notebook, following)["status"] == "aborted"
+    until(lambda: notebook.execute("")[0]["status"] == "ok")
+    assert notebook.run("'never' in globals()") == "False"
 
 
 def test_plots_updates_and_help(notebook):
