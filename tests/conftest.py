@@ -3,7 +3,7 @@ import shutil
 import tempfile
 
 import pytest
-from support import RayCluster, thin_python
+from support import SHARED, RayCluster, thin_python
 
 import raykernels
 
@@ -25,6 +25,7 @@ def pytest_configure(config):
     """Nothing of the user's own reaches the tests, and nothing of theirs is touched."""
     home = tempfile.mkdtemp(prefix="rk-user-")
     config.add_cleanup(lambda: shutil.rmtree(home, ignore_errors=True))
+    config.add_cleanup(SHARED.close)
     for name in [name for name in os.environ if name.startswith(("RAYKERNELS_", "RAY_ADDRESS", "JUPYTERHUB_"))]:
         if not name.startswith("RAYKERNELS_TEST_"):
             del os.environ[name]
@@ -38,13 +39,13 @@ def pytest_configure(config):
 @pytest.fixture(scope="session")
 def cluster():
     """A head without CPUs, `a` (4 CPUs, 2 GPUs, 2 of `widget`) and `b` (4 CPUs). Its kernels never park."""
-    with RayCluster(cpus=0, needs=("client", "logs")) as shared:
-        shared.add_node("a", 4, gpus=2, resources={"widget": 2})
-        shared.add_node("b", 4, python=thin_python(shared.folder / "thin"))
-        shared.up(SHARED_CONFIG)
-        os.environ["RAYKERNELS_CLUSTER"] = shared.address
-        yield shared
-        del os.environ["RAYKERNELS_CLUSTER"]
+    shared = SHARED.enter_context(RayCluster(cpus=0, needs=("client", "logs")))
+    shared.add_node("a", 4, gpus=2, resources={"widget": 2})
+    shared.add_node("b", 4, python=thin_python(shared.folder / "thin"))
+    shared.up(SHARED_CONFIG)
+    os.environ["RAYKERNELS_CLUSTER"] = shared.address
+    SHARED.callback(os.environ.pop, "RAYKERNELS_CLUSTER", None)
+    return shared
 
 
 @pytest.fixture
@@ -67,9 +68,23 @@ def start(cluster, starter):
     return starter
 
 
+def group_of(item):
+    """The tests of a cluster that several files use run together, on one worker. So does each other file."""
+    [group] = [name for name in ("cluster", "shared_site", "ward") if name in item.fixturenames] or [item.path.stem]
+    return group
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Under xdist, the tests of a cluster that several files use go to one worker. Each other file stays together."""
+    items.sort(key=group_of)
     for item in items:
-        shared = [name for name in ("cluster", "shared_site", "ward") if name in item.fixturenames]
-        item.add_marker(pytest.mark.xdist_group(shared[0] if shared else item.path.stem))
+        item.add_marker(pytest.mark.xdist_group(group_of(item)))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item, nextitem):
+    try:
+        return (yield)
+    finally:
+        if nextitem is None or group_of(nextitem) != group_of(item):
+            SHARED.close()

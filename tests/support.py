@@ -52,6 +52,9 @@ for line in sys.stdin:
     print(json.dumps(answer, default=str), file=answers, flush=True)
 """
 
+SHARED = contextlib.ExitStack()
+"""Holds a cluster that several files use. It is closed after their last test, since an idle Ray is not free."""
+
 
 def until(condition, timeout=60, what=None):
     """The first true value of `condition()`."""

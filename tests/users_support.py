@@ -12,7 +12,7 @@ import requests
 import websocket
 import zmq
 from jupyter_server.services.kernels.connection import base
-from support import RayCluster, free_port, until
+from support import SHARED, RayCluster, free_port, until
 
 from raykernels.client import access, clusters, relay
 from raykernels.net.connection import Keys
@@ -94,11 +94,11 @@ _site = []
 
 
 @pytest.fixture(scope="session")
-def shared_site(pytestconfig):
+def shared_site():
     """Each module that imports a fixture gets its own, so the cluster is kept here."""
     if not _site:
         site = Site()
-        pytestconfig.add_cleanup(site.ray.close)
+        SHARED.callback(site.ray.close)
         site.ray.up(CONFIG)
         _site.append(site)
     return _site[0]

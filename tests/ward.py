@@ -4,13 +4,12 @@
 scratch. `small` has a /dev/shm of 64 MB. Without mount namespaces nothing is hidden, and there is no `small`.
 """
 
-import contextlib
 import os
 import subprocess
 import tempfile
 
 import pytest
-from support import RayCluster
+from support import SHARED, RayCluster
 
 from raykernels.node import mounts
 
@@ -23,11 +22,10 @@ _ward = []
 
 
 @pytest.fixture(scope="session")
-def ward(pytestconfig, tmp_path_factory):
+def ward(tmp_path_factory):
     """Each module that imports a fixture gets its own, so the cluster is kept here."""
     if not _ward:
-        pytestconfig.add_cleanup((stack := contextlib.ExitStack()).close)
-        _ward.append(build(stack, tmp_path_factory.mktemp("projects"), tmp_path_factory.mktemp("scratch")))
+        _ward.append(build(SHARED, tmp_path_factory.mktemp("projects"), tmp_path_factory.mktemp("scratch")))
     return _ward[0]
 
 
