@@ -19,6 +19,8 @@ def actor_failure(error: Exception) -> str:
     """From Ray's report, which for a killed process is a page of guesses."""
     if "unexpectedly exits" in str(error):
         return "its process crashed or was killed, perhaps by the system for lack of memory"
+    if "temporarily unavailable" in str(error):
+        return "it stopped answering"
     return str(error).strip().splitlines()[-1][:300].rstrip(".")
 
 

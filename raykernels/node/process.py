@@ -149,8 +149,15 @@ class Process:
             self._say(walls)
 
     def _say(self, line: protocol.Line) -> None:
-        if self._writer and not self._killed and not self._writer.is_closing():
-            self._writer.write(protocol.line(line))
+        if not self._writer or self._killed or self._writer.is_closing():
+            return
+        # When a write of its own fails, asyncio stops reading too, and the keeper may just have said why it left.
+        data, transport = protocol.line(line), self._writer.transport
+        with contextlib.suppress(ConnectionError):
+            if not transport.get_write_buffer_size():
+                with contextlib.suppress(BlockingIOError):
+                    data = data[os.write(transport.get_extra_info("socket").fileno(), data) :]
+            self._writer.write(data)
 
     async def _become_ready(self) -> None:
         if (answer := await self._answers.get()) is None:
