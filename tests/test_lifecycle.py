@@ -12,6 +12,7 @@ import pytest
 from support import Threads, cli, cli_json, python, until
 
 import raykernels
+from raykernels.cluster.store import Store
 
 
 def names(namespace):
@@ -89,7 +90,7 @@ def test_coming_and_going_leaks_nothing(cluster):
     assert not os.listdir(os.path.join(os.environ["RAYKERNELS_HOME"], "connections"))
 
 
-def test_a_group_that_outlived_its_actor_is_swept(cluster, start):
+def test_a_group_or_an_upload_that_outlived_its_actor_is_swept(cluster, start):
     kernel = start(num_cpus=0.5)
     name = "raykernels-held-by-kernel-gone-0"
     cluster.ray(f"""
@@ -98,10 +99,14 @@ def test_a_group_that_outlived_its_actor_is_swept(cluster, start):
         code += "ray.util.placement_group([dict(widget=1)], name={name!r}, lifetime='detached').wait(60)"
         subprocess.run([sys.executable, "-c", code], check=True).returncode
     """)
+    store = Store(next(cluster.folder.glob("home/state/*")))
+    for actor in ("kernel-gone", kernel.actor_name):
+        store.put("history/x", f"{actor}.1", 0, b"half", last=False)
     start(num_cpus=0).close()
     states = f"[group['state'] for group in ray.util.placement_group_table().values() if group['name'] == {name!r}]"
     until(lambda: cluster.ray(states) == ["REMOVED"])
     until(lambda: cluster.free("widget") == 2)
+    until(lambda: os.listdir(store.folder / "uploads") == [f"{kernel.actor_name}.1"])
     assert kernel.info().reserved and cluster.free("CPU") == 7.5
 
 

@@ -72,7 +72,7 @@ class Handover:
                 beginning = _Beginning(
                     tenant.launch, str(tenant.scratch), tenant.cells.history.cells(), report.size > 0
                 )
-                await blobs.upload(tenant.clients, self._blob("launch"), io.BytesIO(encode(beginning)))
+                await tenant.clients.upload(self._blob("launch"), io.BytesIO(encode(beginning)))
                 return report
         except BaseException:
             self._thaw()
@@ -97,7 +97,7 @@ class Handover:
             os.unlink(path)
             if os.fstat(file.fileno()).st_size > most + 2**20:
                 raise InvalidRequest("The saved variables are larger than the cluster's hibernation.max_size.")
-            await blobs.upload(tenant.clients, self._blob("variables"), file)
+            await tenant.clients.upload(self._blob("variables"), file)
         return report
 
     async def _ask(self, request: dict[str, object]) -> dict[str, object]:
@@ -132,7 +132,7 @@ class Handover:
         with tempfile.TemporaryFile() as file:
             clients.save(file, tenant.cells.held)
             file.seek(0)
-            await blobs.upload(clients, self._blob("link"), file)
+            await clients.upload(self._blob("link"), file)
         await tenant.store_history()
         return behind
 

@@ -44,15 +44,16 @@ class Housekeeper:
                 if turn % 3600 == 0:
                     await asyncio.to_thread(self._kernels.store.sweep)
                 if turn % 4 == 0:
-                    await asyncio.to_thread(self._sweep_groups, always=turn % 60 == 0)
+                    await asyncio.to_thread(self._sweep_after_actors, always=turn % 60 == 0)
             except Exception:
                 log.exception("Housekeeping failed, and will be tried again")
 
-    def _sweep_groups(self, *, always: bool) -> None:
+    def _sweep_after_actors(self, *, always: bool) -> None:
         """Listing groups is costly, so it is done the first two times after actors have come or gone."""
         self._actors_seen.append(frozenset(actors.names()))
         if always or len(set(self._actors_seen)) > 1:
             reservation.sweep()
+            self._kernels.store.drop_uploads(actors.names)
 
     def tend_pool(self) -> None:
         kernels, placer = self._kernels, self._kernels.placer

@@ -8,6 +8,7 @@ import logging
 import os
 import re
 import time
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 import filelock
@@ -24,6 +25,7 @@ from ..policy.registry import Record
 log = logging.getLogger(__name__)
 KEEP_PACKAGES = 30 * 86400
 _BLOB = re.compile(r"(packages|snapshots|history)/\w[\w.+!-]{0,200}", re.A)
+_UPLOAD = re.compile(r"(kernel-\w{1,32}\.)?[A-Za-z0-9]{1,64}", re.A)
 
 
 class Secrets(Struct, frozen=True):
@@ -102,7 +104,7 @@ class Store:
 
     def put(self, name: str, upload: str, offset: int, data: bytes, last: bool) -> None:
         target = self.blob(name)
-        if not upload.isalnum() or len(upload) > 64:
+        if not _UPLOAD.fullmatch(upload):
             raise InvalidRequest("An upload's name must be letters and digits.")
         draft = paths.private_dir(self.folder / "uploads") / upload
         try:
@@ -127,6 +129,14 @@ class Store:
                 return file.read(size)
         except OSError as error:
             raise InvalidRequest(f"The head could not read {name}: {error.strerror}.") from None
+
+    def drop_uploads(self, living: Callable[[], Collection[str]]) -> None:
+        """Those that an actor did not live to finish."""
+        if drafts := list(self.folder.glob("uploads/kernel-*.*")):
+            names = living()  # only now, so that it has every actor that has begun one
+            for draft in drafts:
+                if draft.stem not in names:
+                    draft.unlink(missing_ok=True)
 
     def sweep(self) -> None:
         """Drop broken uploads, and packages that no kernel has asked for in a long time."""

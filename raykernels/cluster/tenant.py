@@ -16,7 +16,6 @@ from ray.exceptions import RayError
 
 from ..errors import InvalidRequest, KernelDied, RayKernelsError
 from ..model import KernelInfo, Request, Resources, State, Usage
-from ..net import blobs
 from ..net.rpc import Dispatcher, Remote, spawn, within
 from ..node import environment
 from ..node.cells import Cells
@@ -280,7 +279,7 @@ class Tenant:
 
     async def store_history(self) -> None:
         if cells := self.cells.history.cells():
-            await blobs.upload(self.clients, f"history/{self.seat.info.id}", io.BytesIO(encode(cells)))
+            await self.clients.upload(f"history/{self.seat.info.id}", io.BytesIO(encode(cells)))
 
     async def park(self, *kinds: str) -> None:
         async with self.lock:

@@ -12,9 +12,9 @@ from .rpc import Remote
 PIECE = 512 * 1024
 
 
-async def upload(relay: Remote, name: str, file: IO[bytes]) -> None:
-    """The blob appears whole or not at all."""
-    attempt, offset, last = uuid.uuid4().hex, 0, False
+async def upload(relay: Remote, name: str, file: IO[bytes], *, actor: str = "") -> None:
+    """The blob appears whole or not at all. What an `actor` leaves unfinished is removed when that has gone."""
+    attempt, offset, last = f"{actor}.{uuid.uuid4().hex}".lstrip("."), 0, False
     while not last:
         data = await asyncio.to_thread(file.read, PIECE)
         last = len(data) < PIECE

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from .. import config
 from ..errors import RayKernelsError
+from ..net import blobs
 from ..net.circuit import Circuit
 from ..net.connection import Carrier, Connection, ConnectionLost
 from ..net.rpc import Dispatcher, handler, spawn, within
@@ -100,6 +101,9 @@ class Clients:
                 except ConnectionLost:
                     await asyncio.sleep(0.1)
         raise ConnectionLost("The kernel's node cannot reach the relay.")
+
+    async def upload(self, name: str, file: IO[bytes]) -> None:
+        await blobs.upload(self, name, file, actor=self._name)
 
     def silence(self, client: str) -> float:
         """For how long we could have heard from `client`, and have not."""
