@@ -99,6 +99,15 @@ def test_no_more_is_stopped_than_the_kernel_needs():
     assert batch.threads_to_stop([Demand(1, 0.5, 0.5)], batch_cpus=2) == 1
 
 
+def test_workers_go_on_while_cores_idle_unless_that_has_just_starved_a_kernel():
+    easing = batch.Easing()
+    assert [easing.surplus(*case, now=0) for case in [(1, 1), (2, 0.3), (2, 0.8), (8, 3.1), (3, 60)]] == [0, 0, 1, 3, 2]
+    easing.starved(5)
+    assert easing.surplus(2, 1, now=6) == 1
+    easing.starved(6.1)
+    assert (easing.surplus(2, 1, now=7), easing.surplus(2, 1, now=40)) == (0, 1)
+
+
 @seeded
 @given(count=st.integers(1, 12), takes=st.lists(st.integers(1, 12), max_size=30))
 def test_pauses_are_spread_evenly(count, takes):

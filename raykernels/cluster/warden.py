@@ -68,7 +68,7 @@ class Warden:
         self._listing: asyncio.Task[list[Worker]] | None = None
         self._loans: dict[str, _Loan] = {}
         self._watching: asyncio.Task[None] | None = None
-        self._rotation = batch.Rotation()
+        self._rotation, self._easing = batch.Rotation(), batch.Easing()
         self._paused: dict[int, list[pauses.Pause]] = {}
         self._resumed = asyncio.Event()
         self._told: dict[tuple[str, str], float] = {}
@@ -215,11 +215,16 @@ class Warden:
             await within(0.5, self._resumed)  # batch is not the cause, so do not list it ten times a second
             return
         self._measure()
+        idle = pauses.IdleMeter()
         while not await within(min(_TICK, end - time.monotonic()), self._resumed) and time.monotonic() < end - 0.01:
-            starving = self._measure()
+            starving, idle_cores = self._measure(), idle.read()
             if sum(loan.demand.wanted for loan in self._loans.values()) < wanted / 2:
                 return
-            self._stop_some(waiting, starving)
+            if starving:
+                self._easing.starved(time.monotonic())
+                self._stop_some(waiting, starving)
+            else:
+                self._continue(self._easing.surplus(len(self._paused), idle_cores, time.monotonic()))
 
     def _stop_some(self, waiting: list[Worker], starving: list[_Loan]) -> bool:
         running = [worker for worker in waiting if worker.pid not in self._paused]
@@ -253,10 +258,14 @@ class Warden:
             f"No work is lost. {batch.VARIABLE}=never in the job's runtime_env forbids this.",
         )
 
-    def _resume(self) -> None:
-        while self._paused:
+    def _continue(self, count: int) -> None:
+        """The workers that were paused last."""
+        for _ in range(count):
             for pause in self._paused.popitem()[1]:
                 pause.end()
+
+    def _resume(self) -> None:
+        self._continue(len(self._paused))
         self._resumed.set()
 
     def _tell(self, job: str, topic: str, text: str) -> None:

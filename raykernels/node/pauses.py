@@ -104,6 +104,17 @@ class CpuMeter:
         }
 
 
+class IdleMeter:
+    def __init__(self) -> None:
+        self._idle, self._at = psutil.cpu_times().idle, time.monotonic()
+
+    def read(self) -> float:
+        """The cores of this machine that had nothing to do since the last reading."""
+        before, since = self._idle, self._at
+        self._idle, self._at = psutil.cpu_times().idle, time.monotonic()
+        return (self._idle - before) / max(self._at - since, 0.001)
+
+
 def _of_threads(pid: int, name: str) -> dict[int, bytes]:
     texts = {}
     with contextlib.suppress(OSError):

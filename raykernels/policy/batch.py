@@ -120,6 +120,28 @@ def threads_to_stop(starving: Sequence[Demand], batch_cpus: float) -> int:
     return max(1, int(load * max(demand.missed for demand in starving) + 0.25))
 
 
+class Easing:
+    """Notices that more workers are paused than need be: the scheduler takes a moment to use a core that was freed.
+
+    Under a CPU quota or affinity, an idle core is of no use to the kernel. That shows as starving right after.
+    """
+
+    SHOWS_WITHIN, REST = 0.35, 30
+
+    def __init__(self) -> None:
+        self._eased_at = self._resting_until = float("-inf")
+
+    def surplus(self, paused: int, idle_cores: float, now: float) -> int:
+        """How many may go on, while no kernel starves."""
+        count = 0 if now < self._resting_until else max(0, min(paused - 1, int(idle_cores + 0.5)))
+        self._eased_at = now if count else self._eased_at
+        return count
+
+    def starved(self, now: float) -> None:
+        if now < self._eased_at + self.SHOWS_WITHIN:
+            self._resting_until = now + self.REST
+
+
 class Rotation:
     """Takes turns, so that no worker is paused again before the others have been."""
 
