@@ -17,6 +17,12 @@ from raykernels.bench.harness import Bench, Figure, times_as_much, times_less
 from raykernels.config import Config
 
 ROOT = Path(__file__).parents[1]
+# While other tests run, the machine does not go quiet.
+NEVER_SETTLING = """
+import raykernels.bench.harness, runpy
+raykernels.bench.harness.settle = lambda within=0: None
+runpy.run_module("raykernels.bench", run_name="__main__")
+"""
 
 
 @pytest.fixture
@@ -89,7 +95,7 @@ def test_memory_includes_the_actor(bench, monkeypatch):
 
 def test_the_command_fills_the_page(bench, tmp_path):
     arguments = ["throughput", "latency", "--runs=1", "--json", f"--plot={tmp_path}/chart.svg"]
-    done = subprocess.run([sys.executable, "-m", "raykernels.bench", *arguments], capture_output=True)
+    done = subprocess.run([sys.executable, "-c", NEVER_SETTLING, *arguments], capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
     [row] = json.loads(done.stdout)["results"]["latency"]
     assert row["ours"]["samples"] == row["baseline"]["samples"] == 100

@@ -85,7 +85,7 @@ def test_coming_and_going_leaks_nothing(cluster):
 
     lives(2, 2)
     before = counts()
-    lives(20, 9)
+    lives(10, 19)
     until(lambda: all(now <= was + 6 for now, was in zip(counts(), before, strict=True)), what=before)
     assert not os.listdir(os.path.join(os.environ["RAYKERNELS_HOME"], "connections"))
 

@@ -191,7 +191,9 @@ def test_cells_queued_behind_a_resize_run_after_it(start):
             "ran.append(os.environ['CUDA_VISIBLE_DEVICES'])",
         ]
         requests = [client.execute(code) for code in [*codes, "print(len(ran), ran[0].isdigit())"]]
-        assert text_of(messages_until_idle(client, requests[-1])) == "1 True\n"
+        lines = text_of(messages_until_idle(client, requests[-1])).splitlines()
+        # The notice of the move goes under whichever cell is running as it arrives.
+        assert [line for line in lines if not line.startswith("[raykernels]")] == ["1 True"]
 
 
 def test_a_kernel_over_its_memory_is_warned_and_ends_alone(start, tmp_path, capsys):
