@@ -6,7 +6,7 @@ import socket
 import tempfile
 
 from raykernels.node import protocol
-from raykernels.node.process import Process
+from raykernels.node.process import Ahead, Process
 
 
 def test_a_word_to_a_keeper_that_has_left_does_not_lose_its_last_one():
@@ -22,3 +22,14 @@ def test_a_word_to_a_keeper_that_has_left_does_not_lose_its_last_one():
         template.bind(f"{folder}/socket")
         template.listen()
         assert "SIGSEGV" in asyncio.run(reason(template))
+
+
+def test_a_blank_goes_only_to_a_kernel_of_its_template():
+    """The order to stand by may arrive in the middle of a claim for a sandbox, or for another environment."""
+
+    async def taken(wanted):
+        (ahead := Ahead()).greet("/no/such/template")
+        return bool(ahead.take(wanted)), bool(ahead.take("/no/such/template"))
+
+    found = [asyncio.run(taken(wanted)) for wanted in ("/no/such/template", "/another", None)]
+    assert found == [(True, False), (False, False), (False, False)]

@@ -35,7 +35,8 @@ def environment(extra: Mapping[str, str]) -> dict[str, str]:
     """For a process that starts or joins a Ray cluster as a job of its own."""
     kept = {name: value for name, value in os.environ.items() if name not in _OF_THE_USERS_JOB}
     # Ray 2.60 starts a local cluster with a token, but offers none to an address unless told to.
-    if kept.keys() & {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} or os.path.exists(Path.home() / ".ray/auth_token"):
+    has_file = os.path.exists(os.path.expanduser("~/.ray/auth_token"))
+    if has_file or kept.keys() & {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"}:
         kept.setdefault("RAY_AUTH_MODE", "token")
     return {**kept, "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", "RAYKERNELS_HOME": str(paths.home()), **extra}
 

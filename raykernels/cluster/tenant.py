@@ -199,12 +199,13 @@ class Tenant:
         claim = Claim(str(self.scratch), launch.cwd or "", ours, theirs, self.request.kernel_name, launch.moved)
         return self.confinement.restrict(claim)
 
+    @property
+    def _blanks_from(self) -> str | None:
+        return None if self.confinement.sandboxed or self.request.kernel_name else self._template
+
     def look_ahead(self) -> None:
         """Have a blank greeted for the next `start_process`, while something else is waited for."""
-        if self.confinement.sandboxed or self.request.kernel_name:
-            self._ahead.drop()
-        else:
-            self._ahead.greet(self._template)
+        self._ahead.greet(self._blanks_from)
 
     async def _started(self, launch: Launch) -> Process:
         def ceiling() -> Ceiling:
@@ -212,7 +213,7 @@ class Tenant:
 
         for last_try in (False, True):
             claim, walls = self._claim(launch), self.confinement.walls(self.reservation.gpu_ids)
-            process = self._ahead.take() or Process(self._template)
+            process = self._ahead.take(self._blanks_from) or Process(self._template)
             try:
                 await process.start(claim, walls, self.cells.from_kernel, self.inside, ceiling)
                 return process
@@ -261,7 +262,7 @@ class Tenant:
         self._promised = None
         if self._resuming:
             self._resuming.cancel()
-        self._ahead.drop()
+        self._ahead.greet(None)
         await self.stop_process(gently=gently)
         self.reservation.release()
         self.ports.close()

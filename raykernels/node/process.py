@@ -69,18 +69,17 @@ class Ahead:
     def __init__(self) -> None:
         self._blank: Process | None = None
 
-    def greet(self, template: str) -> None:
-        if self._blank is None or self._blank.template != template:
-            self.drop()
-            self._blank = Process(template, ahead=True)
+    def greet(self, template: str | None) -> None:
+        """None is for a kernel that no plain blank can become."""
+        self._blank = self.take(template) or (Process(template, ahead=True) if template else None)
 
-    def take(self) -> Process | None:
+    def take(self, template: str | None) -> Process | None:
+        """The blank, if it is of that template. Any other is ended."""
         blank, self._blank = self._blank, None
-        return blank
-
-    def drop(self) -> None:
-        if blank := self.take():
+        if blank and blank.template != template:
             blank.kill()
+            return None
+        return blank
 
 
 class Process:
