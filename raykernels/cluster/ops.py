@@ -46,11 +46,13 @@ class Door(Struct, frozen=True):
 
 
 class WhereIsRelay(Op[Door], frozen=True):
+    wire_name = "WhereIsRelay"
     actor: bool
     """Whether the keys are for a kernel actor, rather than for the administrator."""
 
 
 class DropActor(Op[None], frozen=True):
+    wire_name = "DropActor"
     name: str
 
 
@@ -58,25 +60,32 @@ class DropActor(Op[None], frozen=True):
 
 
 class Configure(Op[None], frozen=True):
+    wire_name = "Configure"
     config: Config
 
 
 class HolderExited(Op[None], frozen=True):
     """Every owner that used this credential has."""
 
+    wire_name = "HolderExited"
     credential: str
 
 
 class Warm(Op[None], frozen=True):
     """Returns when the spares are ready."""
 
+    wire_name = "Warm"
+
 
 class ShutDown(Op[None], frozen=True):
+    wire_name = "ShutDown"
     force: bool
 
 
 class Unused(Op[float], frozen=True):
     """For how long there has been no kernel to serve."""
+
+    wire_name = "Unused"
 
 
 class Status(Struct, frozen=True):
@@ -85,6 +94,7 @@ class Status(Struct, frozen=True):
 
 
 class Changed(Op[None], frozen=True):
+    wire_name = "Changed"
     actor: str
     status: Status
     story: list[str] = []
@@ -99,6 +109,7 @@ class Room(Struct, frozen=True):
 class Resume(Op[Room], frozen=True):
     """A parked kernel wants its resources back. `refused`: Ray did not grant what seemed free."""
 
+    wire_name = "Resume"
     id: str
     refused: bool
 
@@ -106,21 +117,25 @@ class Resume(Op[Room], frozen=True):
 class CheckResize(Op[None], frozen=True):
     """Raises what a resize would raise at once."""
 
+    wire_name = "CheckResize"
     id: str
     resources: Resources
     label_selector: dict[str, str] | None
 
 
 class TemplateFor(Op[str], frozen=True):
+    wire_name = "TemplateFor"
     id: str
     node_id: str
 
 
 class HibernateIdle(Op[Report], frozen=True):
+    wire_name = "HibernateIdle"
     id: str
 
 
 class Pressure(Op[None], frozen=True):
+    wire_name = "Pressure"
     node_id: str
     used: int
     total: int
@@ -132,11 +147,14 @@ class Pressure(Op[None], frozen=True):
 class Prepare(Op[str], frozen=True):
     """Returns the fork server's socket, once it serves."""
 
+    wire_name = "Prepare"
     blanks: int
 
 
 class Expect(Op[None], frozen=True):
     """A kernel is on its way, for which a blank should be forked ahead whatever the size of the pool."""
+
+    wire_name = "Expect"
 
 
 # Of a kernel actor.
@@ -154,22 +172,27 @@ class Seat(Struct, frozen=True):
 class Inspect(Op[Status | None], frozen=True):
     """None from a spare."""
 
+    wire_name = "Inspect"
+
 
 class Join(Op[None], frozen=True):
     """A new actor's first call. It returns once the relay can be reached."""
 
+    wire_name = "Join"
     door: Door
 
 
 class StandBy(Op[None], frozen=True):
     """A spare gets ready for a kernel from this template."""
 
+    wire_name = "StandBy"
     template: str
 
 
 class Claim(Op[Status | None], frozen=True):
     """None if the resources were not to be had; the actor is then still a spare."""
 
+    wire_name = "Claim"
     seat: Seat
     template: str
     from_batch: bool
@@ -180,52 +203,63 @@ class Claim(Op[Status | None], frozen=True):
 
 
 class Update(Op[None], frozen=True):
+    wire_name = "Update"
     seat: Seat
 
 
 class ResizeHere(Op[bool], frozen=True):
+    wire_name = "ResizeHere"
     request: Request
     from_batch: bool
 
 
 class CanResizeHere(Op[bool], frozen=True):
+    wire_name = "CanResizeHere"
     request: Request
 
 
 class Park(Op[Status], frozen=True):
-    pass
+    wire_name = "Park"
 
 
 class Freeze(Op[Report], frozen=True):
     """Hold new cells, and store the variables. `if_idle` gives up rather than make a user wait."""
 
+    wire_name = "Freeze"
     force: bool
     if_idle: bool = False
 
 
 class Thaw(Op[None], frozen=True):
-    pass
+    wire_name = "Thaw"
 
 
 class HandOver(Op[list[str]], frozen=True):
     """Store the link's state. Returns the clients that have unread output or waiting cells."""
 
+    wire_name = "HandOver"
     if_idle: bool = False
 
 
 class Restore(Op[dict[str, str]], frozen=True):
     """Start the process from the stored variables. Returns those that did not come back."""
 
+    wire_name = "Restore"
+
 
 class TakeOver(Op[Status], frozen=True):
+    wire_name = "TakeOver"
     notice: str | None = None
 
 
 class Retire(Op[None], frozen=True):
     """Free everything without a word to the clients: the kernel lives on elsewhere."""
 
+    wire_name = "Retire"
+
 
 class End(Op[None], frozen=True):
+    wire_name = "End"
     reason: str
     expected: bool = True
     after_cells: bool = False

@@ -83,7 +83,7 @@ def handler(method: F) -> F:
 
 
 @functools.cache
-def _handlers_of(service: type) -> list[tuple[str, type, bool]]:
+def _handlers_of(service: type) -> list[tuple[str, type[Op[Any]], bool]]:
     methods = inspect.getmembers(service, lambda member: hasattr(member, "handles_op"))
     return [(name, get_type_hints(method)["op"], method.__code__.co_argcount > 2) for name, method in methods]
 
@@ -104,7 +104,7 @@ class Dispatcher:
 
     def add(self, service: object) -> None:
         for name, kind, wants_asker in _handlers_of(type(service)):  # type: ignore[arg-type]
-            self._handlers[kind.__name__] = (kind, getattr(service, name), wants_asker)
+            self._handlers[kind.wire_name] = (kind, getattr(service, name), wants_asker)
 
     def __contains__(self, name: str) -> bool:
         return name in self._handlers

@@ -14,7 +14,7 @@ SANDBOXED = "-sandboxed"
 """The suffix of a template's second socket, where Walls come before the Claim."""
 
 
-class Recipe(Struct, frozen=True, tag=True):
+class Recipe(Struct, frozen=True, tag="Recipe"):
     """What a template holds ready."""
 
     socket: str
@@ -22,7 +22,7 @@ class Recipe(Struct, frozen=True, tag=True):
     blanks: int = 2
 
 
-class Walls(Struct, frozen=True, tag=True):
+class Walls(Struct, frozen=True, tag="Walls"):
     """A sandbox. Kernels that have the same walls can be forked ahead."""
 
     scratch: str
@@ -43,7 +43,7 @@ class Walls(Struct, frozen=True, tag=True):
     """Of the scratch and the mounts: one that is made anew needs a new sandbox."""
 
 
-class Ceiling(Struct, frozen=True, tag=True):
+class Ceiling(Struct, frozen=True, tag="Ceiling"):
     """For a kernel's cgroups. Zero is no limit."""
 
     limit: int = 0
@@ -54,15 +54,15 @@ class Ceiling(Struct, frozen=True, tag=True):
     processes: int = 0
 
 
-class Peek(Struct, frozen=True, tag=True):
+class Peek(Struct, frozen=True, tag="Peek"):
     """May come before the Claim. The answer is a Ready for the blank, so that it can be greeted ahead."""
 
 
-class OneMore(Struct, frozen=True, tag=True):
+class OneMore(Struct, frozen=True, tag="OneMore"):
     """Asks a template for a further blank, soon to be taken."""
 
 
-class Claim(Struct, frozen=True, tag=True):
+class Claim(Struct, frozen=True, tag="Claim"):
     """Makes a blank kernel somebody's."""
 
     scratch: str
@@ -76,7 +76,7 @@ class Claim(Struct, frozen=True, tag=True):
     moved: bool = False
 
 
-class Ready(Struct, frozen=True, tag=True):
+class Ready(Struct, frozen=True, tag="Ready"):
     pid: int = 0
     keeper: int = 0
     folder: str = ""
@@ -91,21 +91,21 @@ class Ready(Struct, frozen=True, tag=True):
     """Gives sockets in the kernel's network namespace, if it has its own."""
 
 
-class Unfit(Struct, frozen=True, tag=True):
+class Unfit(Struct, frozen=True, tag="Unfit"):
     """This claim needs an interpreter that starts from nothing."""
 
 
-class Failed(Struct, frozen=True, tag=True):
+class Failed(Struct, frozen=True, tag="Failed"):
     reason: str
     unavailable: bool = False
     """It is the sandbox that could not be had."""
 
 
-class Interrupt(Struct, frozen=True, tag=True):
+class Interrupt(Struct, frozen=True, tag="Interrupt"):
     pass
 
 
-class Exited(Struct, frozen=True, tag=True):
+class Exited(Struct, frozen=True, tag="Exited"):
     code: int
     last_words: str
     used: int = 0

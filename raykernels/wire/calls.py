@@ -1,13 +1,14 @@
 """Requests and their answers.
 
-An operation is a struct, named by its class, whose type parameter is what it returns. Unknown fields are
-ignored and unknown operations are refused by name, so the two ends need not be the same release.
+An operation is a struct whose type parameter is what it returns. Unknown fields are ignored and unknown operations
+are refused by name, so the two ends need not be the same release. The names of operations, fields and errors are
+part of the protocol: a class may be renamed, but what it is called on the wire may not.
 """
 
 from __future__ import annotations
 
 import functools
-from typing import Any, Generic, TypeVar, get_args
+from typing import Any, ClassVar, Generic, TypeVar, get_args
 
 import msgspec
 from msgspec import Raw, Struct
@@ -21,12 +22,29 @@ MAX_CALL = 4 * 2**20
 """The most that a request to the relay may hold. Larger things travel in pieces."""
 
 
+ERRORS: dict[str, type[errors.RayKernelsError]] = {
+    "InvalidRequest": errors.InvalidRequest,
+    "Infeasible": errors.Infeasible,
+    "QuotaExceeded": errors.QuotaExceeded,
+    "StartTimeout": errors.StartTimeout,
+    "ExecutionTimeout": errors.ExecutionTimeout,
+    "StateLoss": errors.StateLoss,
+    "KernelNotFound": errors.KernelNotFound,
+    "KernelDied": errors.KernelDied,
+    "ClusterUnreachable": errors.ClusterUnreachable,
+    "AccessDenied": errors.AccessDenied,
+    "IsolationUnavailable": errors.IsolationUnavailable,
+    "RayKernelsError": errors.RayKernelsError,
+}
+"""The errors that cross the link, by their names on the wire. A subclass travels as the first class that it is."""
+
+
 class ProtocolError(Exception):
     """The peer broke the protocol. The connection ends; nothing else does."""
 
 
 class Op(Struct, Generic[R], frozen=True):
-    pass
+    wire_name: ClassVar[str]
 
 
 class Call(Struct, array_like=True, tag=0):
@@ -48,14 +66,13 @@ class Failure(Struct, array_like=True, tag=2):
 
     @classmethod
     def of(cls, number: int, error: errors.RayKernelsError) -> Failure:
-        return cls(number, type(error).__name__, str(error), getattr(error, "skipped", {}))
+        kind = next(name for name, known in ERRORS.items() if isinstance(error, known))
+        return cls(number, kind, str(error), getattr(error, "skipped", {}))
 
     def error(self) -> errors.RayKernelsError:
         if self.kind == "StateLoss":
             return errors.StateLoss(self.message, self.skipped)
-        known = {kind.__name__: kind for kind in errors.RayKernelsError.__subclasses__()}
-        del known["CellError"]
-        return known.get(self.kind, errors.RayKernelsError)(self.message)
+        return ERRORS.get(self.kind, errors.RayKernelsError)(self.message)
 
 
 Exchange = Call | Return | Failure
@@ -76,7 +93,7 @@ def decoder_of(kind: Any) -> msgspec.msgpack.Decoder[Any]:
 
 
 def call_of(number: int, op: Op[Any]) -> Call:
-    return Call(number, type(op).__name__, Raw(encode(op)))
+    return Call(number, op.wire_name, Raw(encode(op)))
 
 
 def result_of(op: Op[R], answer: Return | Failure) -> R:

@@ -92,6 +92,7 @@ AnyEdit = Write | Extend | Finish | MakeFolder | Remove | Rename
 
 
 class FilesLook(Op[list[Stamp | None]], frozen=True):
+    wire_name = "FilesLook"
     root: str
     paths: list[str]
 
@@ -99,12 +100,14 @@ class FilesLook(Op[list[Stamp | None]], frozen=True):
 class FilesList(Op[dict[str, Stamp]], frozen=True):
     """One page of a folder's names, in order, after the name `after`. The last page is empty."""
 
+    wire_name = "FilesList"
     root: str
     path: str
     after: str = ""
 
 
 class FilesRead(Op[list[Outcome]], frozen=True):
+    wire_name = "FilesRead"
     root: str
     ranges: list[tuple[str, int, int]]
     """Path, offset and length."""
@@ -113,6 +116,7 @@ class FilesRead(Op[list[Outcome]], frozen=True):
 class FilesDigest(Op[list[Outcome]], frozen=True):
     """The SHA-256 of the first so many bytes of each file."""
 
+    wire_name = "FilesDigest"
     root: str
     lengths: list[tuple[str, int]]
 
@@ -120,6 +124,7 @@ class FilesDigest(Op[list[Outcome]], frozen=True):
 class FilesEdit(Op[list[Outcome]], frozen=True):
     """Edits are made in the order of the calls."""
 
+    wire_name = "FilesEdit"
     root: str
     edits: list[AnyEdit]
 
@@ -130,6 +135,7 @@ FolderOp = FilesLook | FilesList | FilesRead | FilesDigest | FilesEdit
 class FilesLocate(Op[tuple[str, str]], frozen=True):
     """The root and the relative path for a path as a user wrote it."""
 
+    wire_name = "FilesLocate"
     path: str
 
 
@@ -142,6 +148,7 @@ class Opened(Struct, frozen=True):
 class FilesOpen(Op[Opened], frozen=True):
     """Find the client's `folder` on the node, or else make its mirror, at the path `place` within scratch."""
 
+    wire_name = "FilesOpen"
     folder: str
     """Empty to have a mirror in any case."""
     place: str
@@ -154,6 +161,7 @@ class FilesOpen(Op[Opened], frozen=True):
 class FilesWatch(Op[None], frozen=True):
     """Start `watch` afresh: its first changes are all that the mirror holds."""
 
+    wire_name = "FilesWatch"
     watch: str
     root: str
     rules: dict[str, str]
@@ -163,6 +171,7 @@ class FilesWatch(Op[None], frozen=True):
 class FilesWait(Op[None], frozen=True):
     """Returns once there are changes."""
 
+    wire_name = "FilesWait"
     watch: str
 
 
@@ -176,8 +185,10 @@ class Changes(Struct):
 
 
 class FilesChanges(Op[Changes], frozen=True):
+    wire_name = "FilesChanges"
     watch: str
 
 
 class FilesUnwatch(Op[None], frozen=True):
+    wire_name = "FilesUnwatch"
     watch: str

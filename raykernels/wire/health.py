@@ -159,11 +159,13 @@ class Diagnosis(_Drawn, frozen=True):
 
 
 class ProbeShm(Op[ShmReport], frozen=True):
+    wire_name = "ProbeShm"
     timeout: Timeout = TIMEOUT
     """How long a node has to answer."""
 
 
 class Diagnose(Op[Diagnosis], frozen=True):
+    wire_name = "Diagnose"
     timeout: Timeout = TIMEOUT
     client: Versions | None = None
 

@@ -30,6 +30,7 @@ class Connect(Op[Connected], frozen=True):
     With a `request` it first creates the kernel, or revives a dead one. Repeating it is harmless.
     """
 
+    wire_name = "Connect"
     id: str
     client: str
     request: Request | None = None
@@ -42,36 +43,43 @@ class Connect(Op[Connected], frozen=True):
 class Wake(Op[None], frozen=True):
     """Returns when a hibernated kernel has an actor again."""
 
+    wire_name = "Wake"
     id: str
 
 
 class Find(Op[KernelInfo], frozen=True):
     """The living kernel of that name or id, else the one that died last."""
 
+    wire_name = "Find"
     namespace: str
     name: str
 
 
 class ListKernels(Op[list[KernelInfo]], frozen=True):
+    wire_name = "ListKernels"
     namespace: str | None = None
     dead: bool = False
 
 
 class StopKernel(Op[KernelInfo], frozen=True):
+    wire_name = "StopKernel"
     id: str
     reason: str
 
 
 class OwnerExited(Op[None], frozen=True):
+    wire_name = "OwnerExited"
     id: str
     client: str
 
 
 class DetachKernel(Op[KernelInfo], frozen=True):
+    wire_name = "DetachKernel"
     id: str
 
 
 class ResizeKernel(Op[Report], frozen=True):
+    wire_name = "ResizeKernel"
     id: str
     resources: Resources
     label_selector: dict[str, str] | None = None
@@ -80,6 +88,7 @@ class ResizeKernel(Op[Report], frozen=True):
 
 
 class HibernateKernel(Op[Report], frozen=True):
+    wire_name = "HibernateKernel"
     id: str
     force: bool = False
 
@@ -98,24 +107,30 @@ class Cell(Struct):
 class KernelHistory(Op[list[Cell]], frozen=True):
     """Recent cells, also of a kernel that is hibernated or dead."""
 
+    wire_name = "KernelHistory"
     id: str
 
 
 class Explain(Op[list[tuple[float, str]]], frozen=True):
+    wire_name = "Explain"
     id: str
 
 
 class ListProfiles(Op[dict[str, str]], frozen=True):
     """Names and descriptions."""
 
+    wire_name = "ListProfiles"
+
 
 class BlobSize(Op[int | None], frozen=True):
     """Blobs are files in the service's state: `packages/NAME` and `snapshots/NAME`."""
 
+    wire_name = "BlobSize"
     name: str
 
 
 class PutBlob(Op[None], frozen=True):
+    wire_name = "PutBlob"
     name: str
     upload: str
     offset: int
@@ -124,6 +139,7 @@ class PutBlob(Op[None], frozen=True):
 
 
 class GetBlob(Op[bytes], frozen=True):
+    wire_name = "GetBlob"
     name: str
     offset: int
 
@@ -134,6 +150,7 @@ class GetBlob(Op[bytes], frozen=True):
 class Launch(Op[KernelInfo], frozen=True):
     """Start the process. `env` may hold secrets, which is why this does not pass through Ray."""
 
+    wire_name = "Launch"
     env: dict[str, str] = {}
     cwd: str | None = None
     moved: bool = False
@@ -141,34 +158,38 @@ class Launch(Op[KernelInfo], frozen=True):
 
 
 class Restart(Op[KernelInfo], frozen=True):
-    pass
+    wire_name = "Restart"
 
 
 class Describe(Op[KernelInfo], frozen=True):
-    pass
+    wire_name = "Describe"
 
 
 class MarkedHistory(Op[list[Cell]], frozen=True):
     """Recent cells. A status message on iopub, with the client's name as its `mark`, shows where they end."""
 
+    wire_name = "MarkedHistory"
+
 
 class Leave(Op[None], frozen=True):
     """This client will not come back, so its unread output need not be kept."""
+
+    wire_name = "Leave"
 
 
 # Asked only from inside a kernel, about itself.
 
 
 class History(Op[list[Cell]], frozen=True):
-    pass
+    wire_name = "History"
 
 
 class Stop(Op[None], frozen=True):
-    pass
+    wire_name = "Stop"
 
 
 class Detach(Op[None], frozen=True):
-    pass
+    wire_name = "Detach"
 
 
 class Resize(Op[list[str]], frozen=True):
@@ -177,6 +198,7 @@ class Resize(Op[list[str]], frozen=True):
     Returns the ids of the cells queued behind this one. The kernel skips them, and is sent them again later.
     """
 
+    wire_name = "Resize"
     resources: Resources
     label_selector: dict[str, str] | None = None
     force: bool = False

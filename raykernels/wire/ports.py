@@ -10,27 +10,32 @@ PIECE = 256 * 2**10
 class PortCheck(Op[None], frozen=True):
     """Fails unless the kernel, or a process it started, listens on `port`."""
 
+    wire_name = "PortCheck"
     port: int
 
 
 class PortConnect(Op[int], frozen=True):
     """Returns the new connection's number."""
 
+    wire_name = "PortConnect"
     port: int
 
 
 class PortRead(Op[bytes], frozen=True):
     """Waits for bytes from the server. None come once it has finished sending."""
 
+    wire_name = "PortRead"
     connection: int
 
 
 class PortWrite(Op[None], frozen=True):
     """Empty `data` says that the client has finished sending."""
 
+    wire_name = "PortWrite"
     connection: int
     data: bytes
 
 
 class PortClose(Op[None], frozen=True):
+    wire_name = "PortClose"
     connection: int

@@ -45,6 +45,7 @@ class Credential(Struct, frozen=True, kw_only=True):
 class Issue(Op[Credential], frozen=True):
     """Repeated with the same key, it changes what that key allows."""
 
+    wire_name = "Issue"
     credential: Credential
     lifetime: float | None = None
 
@@ -52,10 +53,13 @@ class Issue(Op[Credential], frozen=True):
 class ListCredentials(Op[list[Credential]], frozen=True):
     """A gateway sees those that it issued."""
 
+    wire_name = "ListCredentials"
+
 
 class Revoke(Op[list[Credential]], frozen=True):
     """Returns what was revoked: with a gateway's credential go all that it issued."""
 
+    wire_name = "Revoke"
     id: str
     holder_exited: bool = False
     """Its Hub token is gone, so the kernels that it owned end as when their owner exits."""
@@ -63,6 +67,8 @@ class Revoke(Op[list[Credential]], frozen=True):
 
 class WhoAmI(Op[Credential | None], frozen=True):
     """None for the administrator."""
+
+    wire_name = "WhoAmI"
 
 
 class Kind(Struct, frozen=True):
@@ -76,3 +82,5 @@ class Kind(Struct, frozen=True):
 
 class Offer(Op[list[Kind]], frozen=True):
     """What the asker may start, the default first. The controller answers this."""
+
+    wire_name = "Offer"
