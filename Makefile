@@ -11,7 +11,7 @@ demo: $(VENV)/.lab
 	$(BIN)/raykernels up --cluster embedded && $(BIN)/raykernels run --cluster embedded notebooks/quickstart.ipynb
 
 test: $(VENV)/.test
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python tests/confine.py $(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python tests/support/confine.py $(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
 
 lint: $(VENV)/.lint $(VENV)/.test
 	$(BIN)/ruff check .

@@ -23,7 +23,7 @@ from network import Far, Wire, background, until
 from raykernels.bench import latency, report, stage, throughput, workloads
 from raykernels.bench.bandwidth import PLAIN
 from raykernels.bench.harness import OURS, Figure, Row, client_of, run_cell, settle, times_as_much, times_less
-from raykernels.client.booting import listening
+from raykernels.client.discovery.booting import listening
 
 SSH = "ssh -C"
 RELAY_PORT, SSH_PORT = 10070, 2222

@@ -26,7 +26,7 @@ from ipykernel.kernelspec import get_kernel_dict
 
 from raykernels.bench import latency, report, stage
 from raykernels.bench.harness import LOCAL, OURS, settle, times_less
-from raykernels.client.booting import listening
+from raykernels.client.discovery.booting import listening
 from raykernels.jupyter import kernelspec
 
 PROVISIONERS, ENTERPRISE, GATEWAY = "gateway-provisioners", "Enterprise Gateway", "Kernel Gateway"

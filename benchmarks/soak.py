@@ -15,7 +15,7 @@ from pathlib import Path
 import click
 import psutil
 
-TESTS = Path(__file__).resolve().parents[1] / "tests"
+TESTS = Path(__file__).resolve().parents[1] / "tests/support"
 sys.path.insert(0, str(TESTS))
 
 from soaking import leftovers  # noqa: E402

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import enum
 import re
+import time
 from collections.abc import Mapping
 from typing import Any, Literal
 
 from msgspec import Struct
 
 from .errors import InvalidRequest
-from .units import format_size, parse_amount, parse_size
+from .tables import table_html
+from .units import format_duration, format_resources, format_size, parse_amount, parse_size
 
 RAY_NAMESPACE = "raykernels"
 """The Ray namespace of all our actors."""
@@ -126,9 +128,7 @@ class KernelInfo(Struct, frozen=True, kw_only=True):
     idle_since: float | None = None
 
     def _repr_html_(self) -> str:
-        from .display import info_html
-
-        return info_html(self)
+        return table_html(f"Kernel {self.name}", (), facts_of(self).items())
 
 
 class Report(Struct, frozen=True):
@@ -173,3 +173,47 @@ def parse_resources(given: object) -> Resources:
             raise InvalidRequest(f"GPU={value!r} is not possible. Ask for a fraction of one GPU, or whole ones.")
         resources[name] = amount
     return resources
+
+
+def _since(moment: float | None) -> str:
+    return format_duration(max(round(time.time() - moment), 0)) if moment else ""
+
+
+def _node(info: KernelInfo) -> str:
+    short = (info.node_id or "")[:8]
+    return f"{info.host} ({short})" if info.host and short else info.host or short
+
+
+def _grant(info: KernelInfo) -> str:
+    borrowed = not info.reserved and info.state in (State.idle, State.busy)
+    return format_resources(info.resources) + (" (borrowed)" if borrowed else "")
+
+
+def _use(info: KernelInfo) -> str:
+    if info.state not in (State.idle, State.busy, State.parked):
+        return ""
+    return format_resources({"CPU": round(info.usage.cpu, 2), "memory": info.usage.memory})
+
+
+def facts_of(info: KernelInfo) -> dict[str, object]:
+    """What a user is shown about a kernel, by heading. A heading with nothing to say is left out."""
+    facts = {
+        "State": info.state,
+        "Reason": info.reason,
+        "Namespace": info.namespace,
+        "Owner": info.owner or "detached",
+        "Node": _node(info),
+        "Grant": _grant(info),
+        "Use": _use(info),
+        "Isolation": f"{info.isolation}, by {info.sandbox.method}" if info.sandbox else info.isolation,
+        "Gaps": info.sandbox and "; ".join(info.sandbox.gaps.values()),
+        "Scratch": info.scratch,
+        "Idle": _since(info.idle_since),
+        "Age": _since(info.created),
+    }
+    if link := info.link:
+        delay = "" if link.round_trip is None else f", {link.round_trip * 1000:.1f} ms round trip"
+        facts["Link"] = (
+            f"{link.address}{delay}, {format_size(link.bytes_before)} carried as {format_size(link.bytes_after)}"
+        )
+    return {name: value for name, value in facts.items() if value}

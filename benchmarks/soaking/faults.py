@@ -12,7 +12,7 @@ import psutil
 from .site import WORKERS
 from .tally import Fault
 
-KINDS = ("kernel", "actor", "spare", "template", "warden", "relay", "controller", "node", "link", "disk")
+KINDS = ("kernel", "actor", "spare", "template", "preemptor", "relay", "controller", "node", "link", "disk")
 FIND_WITHIN = 60
 
 
@@ -106,8 +106,8 @@ class Faults:
                 servers += [(f"server of {name}", child.pid, node) for child in psutil.Process(pid).children()]
         return self._kill_one("template", actors + servers)
 
-    def _warden(self, user):
-        return self._kill_one("warden", self._site.actors("warden-"))
+    def _preemptor(self, user):
+        return self._kill_one("preemptor", self._site.actors("preemptor-"))
 
     def _relay(self, user):
         return self._kill_one("relay", self._site.actors("relay"))

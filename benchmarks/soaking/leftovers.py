@@ -9,7 +9,7 @@ import psutil
 from support import cli, until
 
 import raykernels
-from raykernels.node.kernel import CLAIMED
+from raykernels.node.inkernel.kernel import CLAIMED
 
 from .site import SPARES
 
@@ -30,7 +30,7 @@ def _is_a_kernels(process, command, site):
 
 
 def _of_kernels(site):
-    """While the service is up, it keeps spares and blanks."""
+    """While the service is up, it keeps spares and prewarmed kernels."""
     processes, actors = list(_processes()), site.actors("kernel-")
     nodes = [node for _, _, node in actors]
     patterns = [(site.cluster.folder, "home/state/*/snapshots/*"), (site.cluster.folder, "home/state/*/uploads/*")]

@@ -11,7 +11,7 @@ from proxy import Network
 from support import RayCluster, Threads, until
 
 import raykernels
-from raykernels.client import clusters
+from raykernels.client.discovery import clusters
 
 WORKERS = ("a", "b")
 CPUS, SPARES = 3, 1

@@ -14,7 +14,8 @@ from support import Threads
 
 import raykernels
 from raykernels import ClusterUnreachable, RayKernelsError
-from raykernels.client import api, relay
+from raykernels.client import api
+from raykernels.client.discovery import relay
 from raykernels.wire import ops
 
 from .tally import told

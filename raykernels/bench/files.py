@@ -12,8 +12,8 @@ from unittest import mock
 
 from jupyter_client.blocking.client import BlockingKernelClient
 
-from ..client.files.workdir import ALWAYS
 from ..errors import RayKernelsError
+from ..sync.workdir import ALWAYS
 from .harness import Bench, Row, run_cell, settle, times_as_much
 
 FILES = 5000

@@ -19,7 +19,8 @@ from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import KernelManager
 from msgspec import Struct
 
-from ..client import api, clusters
+from ..client import api
+from ..client.discovery import clusters
 from ..client.kernel import Kernel
 from ..config import Config
 from ..errors import InvalidRequest

@@ -28,13 +28,13 @@ shares = [(kernel, 1)]
 """
 _OF_OURS = """
 import psutil, socket, struct
-from raykernels.node import own
+from raykernels.node.inkernel import own
 with socket.socket(socket.AF_UNIX) as to_actor:
     to_actor.connect(str(own._path))
     actor = psutil.Process(struct.unpack("3i", to_actor.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0])
 kernel = psutil.Process()
-keeper, template = kernel.parents()[:2]
-shares = [(kernel, 1), (keeper, 1), (actor, {actors}), (template, 1 / {count})]
+nanny, template = kernel.parents()[:2]
+shares = [(kernel, 1), (nanny, 1), (actor, {actors}), (template, 1 / {count})]
 """
 _TOTAL = "sum(process.memory_full_info().pss * share for process, share in shares) / 2**20"
 

@@ -12,9 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
-from ..client import booting, clusters
+from ..client.discovery import booting, clusters
 from ..client.kernel import Kernel
-from ..cluster.orders import QUIET
+from ..cluster.bootstrap.orders import QUIET
 from ..config import Config, Pool
 from ..errors import RayKernelsError
 from ..units import format_size
@@ -25,7 +25,7 @@ from .latency import CELL
 AT_ONCE, FEW, IDLE, MANY = 30, 10, 50, 100
 MEMORY_EACH = 120 * 2**20
 WATCH_FOR = 10
-_OURS = tuple(f"ray::{name}" for name in ("Controller", "Relay", "Warden", "TemplateActor", "KernelActor"))
+_OURS = tuple(f"ray::{name}" for name in ("Controller", "Relay", "Preemptor", "TemplateActor", "KernelActor"))
 
 _BARE_ACTORS = """
 import os, ray, sys

@@ -15,9 +15,9 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from ..client import booting, clusters
+from ..client.discovery import booting, clusters
 from ..client.kernel import Kernel
-from ..cluster.orders import QUIET
+from ..cluster.bootstrap.orders import QUIET
 from ..config import Config, Seconds
 from ..errors import KernelDied, RayKernelsError
 from .harness import OURS, Bench, Figure, Row, client_of, run_cell, settle, times_as_much

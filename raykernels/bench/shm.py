@@ -19,10 +19,10 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from ..cluster.orders import QUIET
+from ..cluster.bootstrap.orders import QUIET
 from ..errors import RayKernelsError
-from ..node import cgroups, mounts, shm
 from ..node.environment import short_tmp
+from ..node.linux import cgroups, mounts, shm
 from ..policy import health
 from ..units import format_size
 from .harness import Bench, Figure, Row, times_as_much

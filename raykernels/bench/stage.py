@@ -11,13 +11,13 @@ import tempfile
 from collections.abc import Callable, Iterator
 from unittest import mock
 
-from ..client import clusters
+from ..client.discovery import clusters
 from ..config import Config
 from .harness import Bench
 
 _IMPORT_ALL = """
 import contextlib, importlib
-for name in '''ipykernel.kernelapp ipykernel.debugger raykernels.node.forkserver raykernels.cluster.kernel_actor
+for name in '''ipykernel.kernelapp ipykernel.debugger raykernels.node.spawn.forkserver raykernels.cluster.kernel.actor
         raykernels.cli.notebooks raykernels.jupyter.launcher pandas matplotlib.pyplot'''.split():
     with contextlib.suppress(ImportError):
         importlib.import_module(name)

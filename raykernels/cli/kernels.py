@@ -15,7 +15,8 @@ from typing import Any
 import click
 
 from .. import display
-from ..client import api, clusters, loop, relay
+from ..client import api, loop
+from ..client.discovery import clusters, relay
 from ..client.kernel import Kernel, result_of
 from ..errors import InvalidRequest
 from ..jupyter.options import start_options, to_arguments

@@ -91,7 +91,7 @@ def lab(lab_arguments: tuple[str, ...], **values: Any) -> None:
     """Open JupyterLab with a Ray kernel as its default. Other arguments go to `jupyter lab`."""
     _need("jupyterlab")
     from .. import paths
-    from ..client import clusters, relay
+    from ..client.discovery import clusters, relay
     from ..jupyter import kernelspec
     from ..wire.ops import ListProfiles
 

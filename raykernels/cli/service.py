@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from .. import config as configuration
-from ..client import access, clusters
+from ..client.discovery import access, clusters
 from ..policy import batch
 from .common import cluster_option, json_option, print_json
 
@@ -26,13 +26,17 @@ def up(cluster: str | None, file: Path | None, name: str | None, as_json: bool) 
     endpoint = clusters.find(cluster)
     name = name or (access.DEFAULT if cluster and ":" in cluster else None)
     outcome = clusters.up(endpoint, config, save_as=name)
-    assert outcome.door and outcome.config
-    door, policy = outcome.door, batch.describe(outcome.config.preemption)
+    assert outcome.relay_endpoint and outcome.config
+    relay, policy = outcome.relay_endpoint, batch.describe(outcome.config.preemption)
     if as_json:
-        report = {"address": endpoint.ray or door.cluster, "relay": door.advertised, "embedded": endpoint.embedded}
+        report = {
+            "address": endpoint.ray or relay.cluster,
+            "relay": relay.advertised,
+            "embedded": endpoint.embedded,
+        }
         return print_json({**report, "saved_as": name, "preemption": policy, "notes": outcome.notes})
     where = "an embedded Ray, at" if endpoint.embedded else "the Ray cluster at"
-    click.echo(f"raykernels is up on {where} {endpoint.ray or door.cluster}. Its relay is {door.advertised}.")
+    click.echo(f"raykernels is up on {where} {endpoint.ray or relay.cluster}. Its relay is {relay.advertised}.")
     saved = [f"Saved as the cluster {name!r}."] if name and not endpoint.embedded else []
     click.echo("\n".join([*outcome.notes, *saved, policy]))
 

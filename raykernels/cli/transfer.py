@@ -13,12 +13,13 @@ from pathlib import Path
 
 import click
 
-from ..client import api, clusters, loop
-from ..client.files import cp as copying
-from ..client.files.ledger import place_of
+from ..client import api, loop
+from ..client.discovery import clusters
 from ..client.kernel import Kernel
 from ..errors import InvalidRequest, KernelNotFound, RayKernelsError
 from ..model import KernelInfo, State
+from ..sync import cp as copying
+from ..sync.ledger import place_of
 from ..units import format_size
 from ..wire.files import FOLDER, FilesLocate, FilesLook
 from ..wire.session import Channel

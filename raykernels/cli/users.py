@@ -14,9 +14,9 @@ import msgspec
 import zmq
 from msgspec.structs import replace
 
-from .. import display
-from ..client import access, clusters, relay
-from ..client.clusters import Endpoint
+from .. import tables
+from ..client.discovery import access, clusters, relay
+from ..client.discovery.clusters import Endpoint
 from ..errors import InvalidRequest
 from ..model import check_name
 from ..net.connection import Keys
@@ -121,7 +121,7 @@ def ls(namespace: str | None, cluster: str | None, as_json: bool) -> None:
         for each in chosen
     ]
     headers = ["id", "namespace", "profiles", "groups", "created", "expires", "label"]
-    click.echo(display.table_text("", headers, rows) if rows else "No credentials. `token create` issues one.")
+    click.echo(tables.table_text("", headers, rows) if rows else "No credentials. `token create` issues one.")
 
 
 @token.command()

@@ -9,10 +9,11 @@ from typing import Any
 from ..errors import InvalidRequest, KernelNotFound
 from ..model import Isolation, KernelInfo, State
 from ..wire import ops
-from . import arguments, clusters, loop, relay
+from . import arguments, loop
 from .arguments import Plan
-from .bridge import Bridge
-from .clusters import Endpoint
+from .bridge.bridge import Bridge
+from .discovery import clusters, relay
+from .discovery.clusters import Endpoint
 from .kernel import Kernel, warn_if_cluster_ends_with_us
 
 

@@ -16,7 +16,7 @@ from ..model import ISOLATIONS, KernelInfo, Request, Resources, State, check_nam
 from ..policy.admission import check_selector, merge_runtime_envs
 from ..units import parse_duration
 from . import packages
-from .clusters import Endpoint
+from .discovery.clusters import Endpoint
 
 MAX_ENV = 2**20
 MIN_GRACE = 1
@@ -93,7 +93,7 @@ def namespace_of(given: object, endpoint: Endpoint) -> str:
         return endpoint.access.namespace
     name = None
     if endpoint.in_process:
-        from ..cluster import driver
+        from ..cluster.bootstrap import driver
 
         name = driver.namespace()
     try:
@@ -113,7 +113,7 @@ def plan(endpoint: Endpoint, arguments: Mapping[str, Any], *, from_jupyter: bool
     kernel_id = uuid.uuid4().hex[:16]
     runtime_env = packages.normalise(given.get("runtime_env", {}))
     if endpoint.in_process:
-        from ..cluster import driver
+        from ..cluster.bootstrap import driver
 
         runtime_env = merge_runtime_envs(packages.usable(driver.runtime_env()), runtime_env)
     if given.get("isolation", "process") not in ISOLATIONS:

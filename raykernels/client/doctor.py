@@ -6,11 +6,11 @@ import platform
 
 from .. import __version__
 from ..errors import InvalidRequest
-from ..node import own
+from ..node.inkernel import own
 from ..units import format_duration, parse_duration
 from ..wire.calls import Op, R
 from ..wire.health import MAX_TIMEOUT, TIMEOUT, Diagnose, Diagnosis, ProbeShm, ShmReport, Versions
-from . import clusters, relay
+from .discovery import clusters, relay
 
 
 def probe_shm(cluster: str | None = None, *, timeout: float | str = TIMEOUT) -> ShmReport:

@@ -24,10 +24,11 @@ from ..units import format_duration, format_size, parse_duration
 from ..wire import jupyter, ops
 from ..wire.history import Outputs
 from ..wire.session import Channel
-from . import arguments, clusters, loop
-from .bridge import Bridge
+from . import arguments, loop
+from .bridge.bridge import Bridge
+from .bridge.traffic import Conversation
+from .discovery import clusters
 from .result import Result, error_of
-from .traffic import Conversation
 
 if TYPE_CHECKING:
     from jupyter_client.blocking.client import BlockingKernelClient
@@ -48,7 +49,7 @@ def _close_at_exit() -> None:
 
 def warn_if_cluster_ends_with_us(endpoint: clusters.Endpoint) -> None:
     if endpoint.in_process:
-        from ..cluster import driver
+        from ..cluster.bootstrap import driver
 
         if driver.owns_cluster():
             warnings.warn(
@@ -151,9 +152,9 @@ class Kernel:
         """End the kernel, whoever started it."""
         loop.run(self._close("it was closed"))
 
-    async def _close(self, reason: str | None, patience: float = 10) -> None:
+    async def _close(self, reason: str | None, timeout: float = 10) -> None:
         _open.pop(self, None)
-        await self._bridge.close(reason, patience=patience)
+        await self._bridge.close(reason, timeout=timeout)
         if self._file:
             self._file.unlink(missing_ok=True)
 

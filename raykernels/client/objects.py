@@ -10,15 +10,15 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Se
 from typing import TYPE_CHECKING, Any
 
 from ..errors import InvalidRequest, RayKernelsError
-from ..node.agent import REPLY, REQUEST
-from ..node.transfer import PIECE, Incoming, Outgoing
+from ..node.inkernel.agent import REPLY, REQUEST
+from ..node.inkernel.transfer import PIECE, Incoming, Outgoing
 from ..units import format_size
 from ..wire.session import Channel
 from . import loop
 
 if TYPE_CHECKING:
-    from .bridge import Bridge
-    from .traffic import Conversation
+    from .bridge.bridge import Bridge
+    from .bridge.traffic import Conversation
 
 Progress = Callable[[int, int], None]
 """Told the bytes that have arrived, and the total."""

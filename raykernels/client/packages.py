@@ -20,8 +20,8 @@ from ..model import Request
 from ..net import blobs
 from ..units import format_size
 from ..wire.ops import BlobSize
-from . import relay
-from .clusters import Endpoint
+from .discovery import relay
+from .discovery.clusters import Endpoint
 
 MAX_PACKAGE = 500 * 2**20
 _KNOWN = ("env_vars", "working_dir", "py_modules", "pip", "uv", "conda", "excludes", "config", "py_executable")

@@ -20,7 +20,7 @@ from ..errors import ClusterUnreachable
 from ..model import RAY_NAMESPACE
 from ..net.rpc import Dispatcher
 from ..wire.calls import Call, Failure, Op, R, Return, call_of, decode, encode, result_of
-from .ops import SERVICE, Asker
+from ..wire.service import SERVICE, Principal
 
 CONTROLLER, RELAY = "controller", "relay"
 
@@ -80,8 +80,8 @@ class Served:
 
     dispatcher: Dispatcher
 
-    async def call(self, call: bytes, asker: bytes) -> bytes:
-        return encode(await self.dispatcher.answer(decode(call, Call), decode(asker, Asker)))
+    async def call(self, call: bytes, principal: bytes) -> bytes:
+        return encode(await self.dispatcher.answer(decode(call, Call), decode(principal, Principal)))
 
     async def watch(self) -> None:
         """Never returns, so that it fails as soon as the actor dies."""
@@ -97,8 +97,8 @@ class Handle:
     async def call(self, op: Op[R]) -> R:
         return result_of(op, await self.forward(call_of(0, op), SERVICE))
 
-    async def forward(self, call: Call, asker: Asker) -> Return | Failure:
-        return decode(await self.actor.call.remote(encode(call), encode(asker)), Return | Failure)
+    async def forward(self, call: Call, principal: Principal) -> Return | Failure:
+        return decode(await self.actor.call.remote(encode(call), encode(principal)), Return | Failure)
 
     async def death(self) -> ActorDiedError:
         while True:
@@ -121,12 +121,12 @@ class Lasting(Handle):
     def __init__(self, name: str) -> None:
         super().__init__(name, None)
 
-    async def forward(self, call: Call, asker: Asker) -> Return | Failure:
+    async def forward(self, call: Call, principal: Principal) -> Return | Failure:
         for _ in range(self.PATIENCE * 10):
             self.actor = self.actor or await asyncio.to_thread(find, self.name)
             if self.actor:
                 try:
-                    return await super().forward(call, asker)
+                    return await super().forward(call, principal)
                 except RayActorError:
                     self.actor = None
             await asyncio.sleep(0.1)

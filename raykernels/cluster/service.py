@@ -12,8 +12,8 @@ import ray
 
 from ..net.rpc import spawn
 from ..wire.calls import decode, encode
+from ..wire.service import Settings
 from . import actors
-from .ops import Settings
 from .private import core
 
 HEAD = "node:__internal_head__"
@@ -34,7 +34,7 @@ def head_id() -> str:
 
 
 def create(name: str, build: str) -> actors.Handle:
-    kind = getattr(importlib.import_module(f"{__package__}.{name}"), name.title())
+    kind = getattr(importlib.import_module(f"{__package__}.{name}.actor"), name.title())
     return actors.Handle(name, actors.create(kind, name, head_id(), build, max_restarts=-1))
 
 

@@ -10,9 +10,9 @@ import uuid
 from collections.abc import Mapping
 from typing import Any
 
-from ..client import access
-from ..client.access import Access
-from ..client.clusters import Endpoint
+from ..client.discovery import access
+from ..client.discovery.access import Access
+from ..client.discovery.clusters import Endpoint
 from ..errors import AccessDenied, InvalidRequest, KernelNotFound, RayKernelsError
 from ..model import KernelInfo, State
 from ..net.connection import Keys
@@ -147,7 +147,7 @@ class Accounts:
         ours = access.is_token(token)
         if ours and self._settings.tokens:
             try:
-                secret = access.from_token(token).keys.secret  # and never its addresses: those are the asker's word
+                secret = access.from_token(token).keys.secret  # and never its addresses: those are the principal's word
             except InvalidRequest as error:
                 raise AccessDenied(str(error)) from None
         elif not ours and self._hub and re.fullmatch(r"[!-~]{8,512}", token):

@@ -11,7 +11,7 @@ from tornado import web
 from tornado.httpserver import HTTPServer
 
 from ..client import loop
-from ..client.clusters import Endpoint
+from ..client.discovery.clusters import Endpoint
 from ..errors import AccessDenied, InvalidRequest
 from ..net.rpc import spawn
 from ..wire.users import WhoAmI

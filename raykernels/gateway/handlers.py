@@ -19,7 +19,7 @@ from tornado import web
 from tornado.websocket import WebSocketClosedError, WebSocketHandler
 
 from .. import __version__, errors
-from ..client import access, hub
+from ..client.discovery import access, hub
 from ..errors import InvalidRequest, KernelNotFound, RayKernelsError
 from ..units import format_resources
 from ..wire import jupyter

@@ -16,12 +16,13 @@ from msgspec.structs import replace
 
 from ..client import arguments
 from ..client.arguments import Plan
-from ..client.bridge import Bridge
-from ..client.clusters import Endpoint
+from ..client.bridge.bridge import Bridge
+from ..client.discovery.clusters import Endpoint
 from ..errors import AccessDenied, KernelNotFound, RayKernelsError
 from ..jupyter.session import ANSWER_WITHIN
 from ..model import KernelInfo, State
-from ..net.rpc import spawn, within
+from ..net.rpc import spawn
+from ..net.tasks import within
 from ..wire import jupyter
 from ..wire.calls import encode
 from ..wire.jupyter import CONTENT, IDENTITIES, PARENT, Message
@@ -59,7 +60,7 @@ class Served(Bridge):
         # The gateway's own exit is not the owner's, and its successor must be taken for the same client.
         self.owned = False
         self.link.client = hashlib.sha256(f"{credential}/{plan.info.id}".encode()).hexdigest()[:16]
-        self.link.life = time.time_ns() // 10**6  # above any count of revivals that an earlier gateway reached
+        self.link.incarnation = time.time_ns() // 10**6  # above any count of revivals that an earlier gateway reached
         self.sockets: list[Socket] = []
         self.traffic.sockets = _Outlet(self)  # type: ignore[assignment]
         self.on_shutdown = lambda restart: spawn(self.restart() if restart else self.shut_down())
@@ -108,10 +109,10 @@ class Served(Bridge):
         await self.settle()
         if not self.error:
             with contextlib.suppress(KernelNotFound):
-                info = await self.link.ask(Find(self.info.namespace, self.info.id), patience=10)
+                info = await self.link.ask(Find(self.info.namespace, self.info.id), timeout=10)
                 if info.owner:  # a detached one is only let go of
                     self.on_death = lambda: None
-                    await self.link.ask(StopKernel(info.id, "Jupyter shut it down"), patience=10)
+                    await self.link.ask(StopKernel(info.id, "Jupyter shut it down"), timeout=10)
         await self.close()
 
     def let_go(self) -> None:

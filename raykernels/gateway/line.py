@@ -5,9 +5,9 @@ from __future__ import annotations
 import asyncio
 import contextlib
 
-from ..client import relay
-from ..client.access import Access
-from ..client.clusters import Endpoint
+from ..client.discovery import relay
+from ..client.discovery.access import Access
+from ..client.discovery.clusters import Endpoint
 from ..net.connection import Connection, ConnectionLost
 from ..wire.calls import Op, R
 

@@ -14,7 +14,7 @@ from IPython.core.error import UsageError
 
 from .. import display
 from ..errors import CellError, InvalidRequest, RayKernelsError, StateLoss
-from ..node import own
+from ..node.inkernel import own
 from ..units import format_resources
 from ..wire import ops
 from .notebook import Notebook, show

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..client import arguments, packages
-from ..client.clusters import Endpoint
+from ..client.discovery.clusters import Endpoint
 from ..errors import InvalidRequest
 from ..units import format_resources
 from . import options

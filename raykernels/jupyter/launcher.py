@@ -14,7 +14,7 @@ from typing import Any
 from ..client import loop
 from ..client.arguments import Plan
 from ..errors import InvalidRequest
-from ..net.rpc import within
+from ..net.tasks import within
 from . import session
 from .session import Session
 

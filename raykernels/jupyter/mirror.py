@@ -19,13 +19,13 @@ from typing import TYPE_CHECKING, Any
 import comm
 
 from ..client import loop
-from ..client.bridge import SHUTDOWN_FOLLOWS_WITHIN
+from ..client.bridge.bridge import SHUTDOWN_FOLLOWS_WITHIN
 from ..errors import CellError, RayKernelsError
 from ..wire.session import Channel
 
 if TYPE_CHECKING:
+    from ..client.bridge.traffic import Conversation
     from ..client.kernel import Kernel
-    from ..client.traffic import Conversation
 
 Message = dict[str, Any]
 

@@ -13,7 +13,7 @@ from IPython.display import publish_display_data
 from .. import display
 from ..errors import InvalidRequest, KernelNotFound
 from ..model import KernelInfo
-from ..node import own
+from ..node.inkernel import own
 from ..wire import ops
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from jupyter_client.connect import KernelConnectionInfo, port_names
 from jupyter_client.provisioning.provisioner_base import KernelProvisionerBase
 
 from ..client import loop
-from ..net.rpc import within
+from ..net.tasks import within
 from . import options, session
 from .session import Session
 

@@ -17,7 +17,8 @@ from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError
 
 from .. import display
-from ..client import api, clusters, relay
+from ..client import api
+from ..client.discovery import clusters, relay
 from ..errors import InvalidRequest
 from ..model import KernelInfo
 from ..units import format_resources

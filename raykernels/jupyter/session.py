@@ -8,9 +8,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..client import api, arguments, clusters
+from ..client import api, arguments
 from ..client.arguments import Plan
-from ..client.bridge import Bridge
+from ..client.bridge.bridge import Bridge
+from ..client.discovery import clusters
 from ..errors import KernelNotFound, RayKernelsError
 from ..net.rpc import spawn
 from . import options

@@ -11,8 +11,8 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from ..client import access
-from ..client.access import Access
+from ..client.discovery import access
+from ..client.discovery.access import Access
 from ..errors import InvalidRequest, StartTimeout
 from ..units import format_duration, parse_duration
 from . import files, manifests, rights, steward, watching

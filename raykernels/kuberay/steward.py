@@ -16,10 +16,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from .. import config, paths
-from ..client import booting, loop, relay
-from ..client.access import Access
-from ..client.clusters import Endpoint
-from ..cluster.orders import Order
+from ..client import loop
+from ..client.discovery import booting, relay
+from ..client.discovery.access import Access
+from ..client.discovery.clusters import Endpoint
+from ..cluster.bootstrap.orders import Order
 from ..errors import ClusterUnreachable, InvalidRequest, RayKernelsError
 from ..model import State
 from ..net.connection import Keys
@@ -114,17 +115,17 @@ class Steward:
             if wanted["version"] != 1:
                 raise InvalidRequest("The settings were written by a newer raykernels. Upgrade the image's.")
             order = Order(self._ray, config.parse(wanted["service"], "The settings"), upgrade=True)
-            door = booting.boot(order).door
+            relay_endpoint = booting.boot(order).relay_endpoint
         except RayKernelsError as error:
             log.warning("The service did not start: %s", error)
             self._failures += 1
             if self._failures >= PATIENCE or not isinstance(error, ClusterUnreachable):
                 self._report = replace(self._report, settings=digest(settings), problem=str(error))
             return
-        assert door
-        self._endpoint = Endpoint("this cluster", Access.of(door, self._ray))
+        assert relay_endpoint
+        self._endpoint = Endpoint("this cluster", Access.of(relay_endpoint, self._ray))
         self._suspend_after, self._failures = wanted["suspend_after"], 0
-        self._report = replace(self._report, settings=digest(settings), problem="", keys=door.keys)
+        self._report = replace(self._report, settings=digest(settings), problem="", keys=relay_endpoint.keys)
 
     def _survey(self) -> float:
         """For how long the cluster has been idle."""

@@ -8,17 +8,16 @@ from collections.abc import Callable
 from typing import Protocol
 
 import zmq
-from msgspec import Struct
 from zmq.utils.monitor import parse_monitor_message
 
 from .. import __version__
 from ..errors import AccessDenied, ClusterUnreachable, InvalidRequest, RayKernelsError
 from ..wire import frames
 from ..wire.calls import Failure, Op, ProtocolError, R, Return, decode
-from ..wire.frames import CIRCUIT_PREFIX, Hello, Kind, Refused, Welcome
+from ..wire.frames import STREAM_PREFIX, Hello, Keys, Kind, Refused, Welcome
 from ..wire.journal import Part
 from .rpc import Caller
-from .sockets import Stream, new_socket
+from .sockets import AsyncSocket, new_socket
 
 MAX_QUEUED = 2048
 _SILENT_TICKS = 8
@@ -30,17 +29,7 @@ class ConnectionLost(ClusterUnreachable):
     """Dialling again may work."""
 
 
-class Keys(Struct, frozen=True):
-    """The relay's public key, and the secret key of the one who dials. Both are Z85 text."""
-
-    relay: str
-    secret: str
-
-    def __repr__(self) -> str:
-        return "Keys(...)"
-
-
-class Carrier(Protocol):
+class Transport(Protocol):
     """A way to get frames to the relay and back, in order."""
 
     name: str
@@ -51,12 +40,12 @@ class Carrier(Protocol):
     def close(self) -> None: ...
 
 
-class CurveCarrier:
+class CurveTransport:
     name = "zmq"
 
     def __init__(self, address: str, keys: Keys) -> None:
         self.address, self._keys = address, keys
-        self._streams: list[Stream] = []
+        self._streams: list[AsyncSocket] = []
 
     def open(self, on_frame: Callable[[Part], None], on_lost: Callable[[RayKernelsError], None]) -> None:
         self._on_lost = on_lost
@@ -77,8 +66,8 @@ class CurveCarrier:
         except (zmq.ZMQError, ValueError):
             raise AccessDenied(f"The key saved for {self.address} is damaged. Run `raykernels up` again.") from None
         self._streams = [
-            Stream(socket, lambda parts: on_frame(parts[0])),
-            Stream(socket.get_monitor_socket(_DENIED | _BROKEN, f"inproc://{uuid.uuid4().hex}"), self._on_event),
+            AsyncSocket(socket, lambda parts: on_frame(parts[0])),
+            AsyncSocket(socket.get_monitor_socket(_DENIED | _BROKEN, f"inproc://{uuid.uuid4().hex}"), self._on_event),
         ]
         try:
             socket.connect(f"tcp://{self.address}")
@@ -112,11 +101,11 @@ class CurveCarrier:
 
 
 class Connection:
-    """`on_data` gets a circuit's number and payload, or None as the payload when that circuit is closed."""
+    """`on_data` gets a stream's number and payload, or None as the payload when that stream is closed."""
 
-    def __init__(self, carrier: Carrier, *, tick: float = 1) -> None:
-        self.carrier = carrier
-        self.on_data: Callable[[int, Part | None], None] = lambda circuit, payload: None
+    def __init__(self, transport: Transport, *, tick: float = 1) -> None:
+        self.transport = transport
+        self.on_data: Callable[[int, Part | None], None] = lambda stream, payload: None
         self.bytes = 0
         self._loop = asyncio.get_running_loop()
         self.lost: asyncio.Future[RayKernelsError] = self._loop.create_future()
@@ -127,7 +116,7 @@ class Connection:
 
     async def open(self, *, actor: str | None = None) -> Welcome:
         try:
-            self.carrier.open(self._on_frame, self.close)
+            self.transport.open(self._on_frame, self.close)
             self.send(frames.pack(Kind.HELLO, Hello(frames.VERSIONS, __version__, actor)))
             await asyncio.wait([self._welcome, self.lost], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
         except BaseException:
@@ -140,7 +129,7 @@ class Connection:
     def send(self, frame: bytes) -> None:
         if not self.lost.done():
             self.bytes += len(frame)
-            self.carrier.send(frame)
+            self.transport.send(frame)
 
     async def call(self, op: Op[R]) -> R:
         if self.lost.done():
@@ -156,7 +145,7 @@ class Connection:
         if not self.lost.done():
             self.lost.set_result(error or ConnectionLost("The connection to the relay was closed."))
             self._timer.cancel()
-            self.carrier.close()
+            self.transport.close()
             self._caller.fail_all(self.lost.result())
 
     def _on_tick(self) -> None:
@@ -164,7 +153,7 @@ class Connection:
         self._silent += 1
         self._timer = self._loop.call_later(self._tick, self._on_tick)
         if self._silent >= _SILENT_TICKS:
-            self.close(ConnectionLost(f"The relay at {self.carrier.address} does not answer."))
+            self.close(ConnectionLost(f"The relay at {self.transport.address} does not answer."))
         elif self._silent == _SILENT_TICKS // 2 and self._welcome.done():
             self.send(frames.pack(Kind.PING))
 
@@ -176,9 +165,9 @@ class Connection:
         try:
             kind = frames.kind_of(frame)
             if kind == Kind.DATA:
-                self.on_data(frames.circuit_of(frame), memoryview(frame)[CIRCUIT_PREFIX:])
+                self.on_data(frames.stream_of(frame), memoryview(frame)[STREAM_PREFIX:])
             elif kind == Kind.CLOSE:
-                self.on_data(frames.circuit_of(frame), None)
+                self.on_data(frames.stream_of(frame), None)
             elif kind == Kind.CALL:
                 self._caller.answered(decode(frame[1:], Return | Failure))
             elif kind == Kind.WELCOME and not self._welcome.done():
@@ -188,4 +177,4 @@ class Connection:
                 error = AccessDenied if refused.denied else ClusterUnreachable if refused.final else ConnectionLost
                 self.close(error(refused.reason))
         except ProtocolError as error:
-            self.close(ConnectionLost(f"The relay at {self.carrier.address} sent {error}."))
+            self.close(ConnectionLost(f"The relay at {self.transport.address} sent {error}."))

@@ -40,16 +40,6 @@ def spawn(work: Coroutine[Any, Any, R]) -> asyncio.Task[R]:
     return task
 
 
-async def within(seconds: float | None, event: asyncio.Event) -> bool:
-    """Wait for `event`. False means that the time has run out and it is still not set."""
-    if not event.is_set():
-        try:
-            await asyncio.wait_for(event.wait(), seconds)
-        except asyncio.TimeoutError:
-            return event.is_set()  # other tasks have run since the time ran out
-    return True
-
-
 class Caller:
     """Matches answers to the calls that wait for them."""
 
@@ -103,22 +93,22 @@ class Dispatcher:
             self.add(service)
 
     def add(self, service: object) -> None:
-        for name, kind, wants_asker in _handlers_of(type(service)):  # type: ignore[arg-type]
-            self._handlers[kind.wire_name] = (kind, getattr(service, name), wants_asker)
+        for name, kind, wants_principal in _handlers_of(type(service)):  # type: ignore[arg-type]
+            self._handlers[kind.wire_name] = (kind, getattr(service, name), wants_principal)
 
     def __contains__(self, name: str) -> bool:
         return name in self._handlers
 
-    async def answer(self, call: Call, asker: object = None) -> Return | Failure:
+    async def answer(self, call: Call, principal: object = None) -> Return | Failure:
         try:
             if call.name not in self._handlers:
                 raise InvalidRequest(
                     f"The other end does not know {call.name[:80]!r}: it runs an older raykernels. "
                     "Run `raykernels up` with this one, and start a new kernel."
                 )
-            kind, method, wants_asker = self._handlers[call.name]
+            kind, method, wants_principal = self._handlers[call.name]
             op: object = decode(call.body, kind)
-            return Return(call.number, Raw(encode(await (method(op, asker) if wants_asker else method(op)))))
+            return Return(call.number, Raw(encode(await (method(op, principal) if wants_principal else method(op)))))
         except RayKernelsError as error:
             return Failure.of(call.number, error)
         except ProtocolError as error:

@@ -33,7 +33,7 @@ def new_author() -> Author:
     return Author(lambda: datetime.datetime.now(datetime.timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%fZ"))
 
 
-class Stream:
+class AsyncSocket:
     """Calls `on_message` with each multipart message; with `raw`, as zmq.Frames, which carry metadata."""
 
     def __init__(self, socket: zmq.Socket[bytes], on_message: Callable[[list[Any]], None], raw: bool = False) -> None:

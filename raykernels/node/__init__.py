@@ -1,1 +1,1 @@
-"""What runs on a node without Ray: the fork server, the keeper and the kernel itself."""
+"""What runs on a node without Ray: the fork server, the nanny and the kernel itself."""

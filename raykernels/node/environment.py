@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 from .. import paths
 from ..config import Config
-from .folder import Folder
+from ..sync.folder import Folder
 from .protocol import Claim
 
 INHERITED = (

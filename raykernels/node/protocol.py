@@ -1,4 +1,4 @@
-"""What a kernel actor, a keeper and a kernel say to each other: lines of JSON on Unix sockets."""
+"""What a kernel actor, a nanny and a kernel say to each other: lines of JSON on Unix sockets."""
 
 from __future__ import annotations
 
@@ -10,20 +10,22 @@ from msgspec import Struct
 
 from ..model import SandboxInfo
 
+ACTOR_SOCKET = "actor"
+"""The socket, in a kernel's folder, on which its supervisor answers code that runs in the kernel."""
 SANDBOXED = "-sandboxed"
-"""The suffix of a template's second socket, where Walls come before the Claim."""
+"""The suffix of a template's second socket, where Sandbox spec come before the Claim."""
 
 
-class Recipe(Struct, frozen=True, tag="Recipe"):
+class Recipe(Struct, frozen=True, tag="Recipe", rename={"prewarm_count": "blanks"}):
     """What a template holds ready."""
 
     socket: str
     preload: tuple[str, ...] = ()
-    blanks: int = 2
+    prewarm_count: int = 2
 
 
-class Walls(Struct, frozen=True, tag="Walls"):
-    """A sandbox. Kernels that have the same walls can be forked ahead."""
+class SandboxSpec(Struct, frozen=True, tag="Walls"):
+    """A sandbox. Kernels that have the same sandbox spec can be forked ahead."""
 
     scratch: str
     method: str = "auto"
@@ -43,7 +45,7 @@ class Walls(Struct, frozen=True, tag="Walls"):
     """Of the scratch and the mounts: one that is made anew needs a new sandbox."""
 
 
-class Ceiling(Struct, frozen=True, tag="Ceiling"):
+class Limits(Struct, frozen=True, tag="Ceiling"):
     """For a kernel's cgroups. Zero is no limit."""
 
     limit: int = 0
@@ -55,15 +57,15 @@ class Ceiling(Struct, frozen=True, tag="Ceiling"):
 
 
 class Peek(Struct, frozen=True, tag="Peek"):
-    """May come before the Claim. The answer is a Ready for the blank, so that it can be greeted ahead."""
+    """May come before the Claim. The answer is a Ready for the prewarmed kernel, so that it can be greeted ahead."""
 
 
 class OneMore(Struct, frozen=True, tag="OneMore"):
-    """Asks a template for a further blank, soon to be taken."""
+    """Asks a template for a further prewarmed kernel, soon to be taken."""
 
 
 class Claim(Struct, frozen=True, tag="Claim"):
-    """Makes a blank kernel somebody's."""
+    """Makes a prewarmed kernel somebody's."""
 
     scratch: str
     cwd: str
@@ -76,13 +78,13 @@ class Claim(Struct, frozen=True, tag="Claim"):
     moved: bool = False
 
 
-class Ready(Struct, frozen=True, tag="Ready"):
+class Ready(Struct, frozen=True, tag="Ready", rename={"nanny": "keeper"}):
     pid: int = 0
-    keeper: int = 0
+    nanny: int = 0
     folder: str = ""
     """For the kernel's sockets. It can write there."""
     home: str = ""
-    """The keeper's, which holds `folder` and the kernel's temporary files."""
+    """The nanny's, which holds `folder` and the kernel's temporary files."""
     cwd: str = ""
     connection: dict[str, Any] = {}
     interrupt_by_message: bool = False
@@ -113,7 +115,7 @@ class Exited(Struct, frozen=True, tag="Exited"):
     """Of memory, if its cgroup stopped it."""
 
 
-Line = Recipe | OneMore | Walls | Ceiling | Peek | Claim | Ready | Unfit | Failed | Interrupt | Exited
+Line = Recipe | OneMore | SandboxSpec | Limits | Peek | Claim | Ready | Unfit | Failed | Interrupt | Exited
 parse = msgspec.json.Decoder(Line).decode
 
 

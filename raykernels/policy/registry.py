@@ -17,7 +17,7 @@ MAX_DEAD = 500
 MAX_STORY = 200
 
 
-class Record(Struct, kw_only=True):
+class Record(Struct, kw_only=True, rename={"incarnation": "life"}):
     """Stored as JSON, one file for each kernel."""
 
     version: int = 1
@@ -25,7 +25,7 @@ class Record(Struct, kw_only=True):
     info: KernelInfo
     owner: str | None = None
     """The client whose silence or exit ends it."""
-    life: int = 0
+    incarnation: int = 0
     actor: str | None = None
     """Unlike `info.actor_name`, it is kept while a dead kernel's last output is being read."""
     group: str | None = None
@@ -109,7 +109,7 @@ class Registry:
             for name, amount in resources.items():
                 self._used[record.info.namespace][name] -= amount
 
-    def bury(self, record: Record, reason: str, now: float) -> list[Record]:
+    def mark_dead(self, record: Record, reason: str, now: float) -> list[Record]:
         """Mark it dead. Returns the old records that are forgotten to make room for it."""
         self.refund(record)
         del self.living[record.info.namespace, record.info.name]

@@ -43,11 +43,11 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
 STALE = Outcome(problem="it changed while it was being copied", stale=True)
 
 
-class Edit(Struct, frozen=True, tag=True):
+class Edit(Struct, frozen=True, tag="Edit"):
     path: str
 
 
-class Write(Edit, frozen=True):
+class Write(Edit, frozen=True, tag="Write"):
     """Replace `expected` at once by a file with the time and mode of `source`."""
 
     expected: Stamp | None
@@ -55,7 +55,7 @@ class Write(Edit, frozen=True):
     data: bytes
 
 
-class Extend(Edit, frozen=True):
+class Extend(Edit, frozen=True, tag="Extend"):
     """Write to a draft, which ends at `offset` or is cut back to it."""
 
     offset: int
@@ -63,7 +63,7 @@ class Extend(Edit, frozen=True):
     mode: int
 
 
-class Finish(Edit, frozen=True):
+class Finish(Edit, frozen=True, tag="Finish"):
     """As `Write`, with the content of a draft in the same folder, which must still be as `written`."""
 
     expected: Stamp | None
@@ -72,17 +72,17 @@ class Finish(Edit, frozen=True):
     written: Stamp
 
 
-class MakeFolder(Edit, frozen=True):
+class MakeFolder(Edit, frozen=True, tag="MakeFolder"):
     pass
 
 
-class Remove(Edit, frozen=True):
+class Remove(Edit, frozen=True, tag="Remove"):
     """A folder that is not empty stays, and the outcome has its stamp."""
 
     expected: Stamp
 
 
-class Rename(Edit, frozen=True):
+class Rename(Edit, frozen=True, tag="Rename"):
     target: str
     expected: Stamp | None = None
     """None for whatever is there."""

@@ -12,8 +12,8 @@ VERSIONS = (1,)
 """The link versions that this release speaks."""
 
 MAX_FRAME = MAX_CALL
-CIRCUIT_PREFIX = 5
-"""The kind and the circuit's number, which lead DATA and CLOSE."""
+STREAM_PREFIX = 5
+"""The kind and the stream's number, which lead DATA and CLOSE."""
 
 
 class Kind(enum.IntEnum):
@@ -25,6 +25,16 @@ class Kind(enum.IntEnum):
     CALL = 6
     DATA = 7
     CLOSE = 8
+
+
+class Keys(Struct, frozen=True):
+    """The relay's public key, and the secret key of the one who dials. Both are Z85 text."""
+
+    relay: str
+    secret: str
+
+    def __repr__(self) -> str:
+        return "Keys(...)"
 
 
 class Hello(Struct, frozen=True):
@@ -58,17 +68,17 @@ def kind_of(frame: bytes | memoryview) -> Kind:
         kind = Kind(frame[0])
     except (IndexError, ValueError):
         raise ProtocolError("a frame of no known kind") from None
-    if kind >= Kind.DATA and len(frame) < CIRCUIT_PREFIX:
+    if kind >= Kind.DATA and len(frame) < STREAM_PREFIX:
         raise ProtocolError("a truncated frame")
     return kind
 
 
-def prefix(kind: Kind, circuit: int) -> bytes:
-    return bytes([kind]) + circuit.to_bytes(4, "big")
+def prefix(kind: Kind, stream: int) -> bytes:
+    return bytes([kind]) + stream.to_bytes(4, "big")
 
 
-def circuit_of(frame: bytes | memoryview) -> int:
-    return int.from_bytes(frame[1:CIRCUIT_PREFIX], "big")
+def stream_of(frame: bytes | memoryview) -> int:
+    return int.from_bytes(frame[1:STREAM_PREFIX], "big")
 
 
 def agree(hello: Hello, release: str) -> int | Refused:

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from ..display import table_html, table_text
 from ..model import SandboxInfo
+from ..tables import table_html, table_text
 from ..units import format_size
 from .calls import Op
 

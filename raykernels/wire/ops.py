@@ -17,14 +17,14 @@ class Owner(Struct, frozen=True):
     label: str
 
 
-class Connected(Struct, frozen=True):
+class Connected(Struct, frozen=True, rename={"stream": "circuit"}):
     info: KernelInfo
     actor: str | None = None
-    circuit: int | None = None
+    stream: int | None = None
     """Open to the kernel's actor, if it has one."""
 
 
-class Connect(Op[Connected], frozen=True):
+class Connect(Op[Connected], frozen=True, rename={"incarnation": "life"}):
     """Waits a few seconds for the kernel to have an actor, or for its state or reason to differ from `seen`.
 
     With a `request` it first creates the kernel, or revives a dead one. Repeating it is harmless.
@@ -34,7 +34,7 @@ class Connect(Op[Connected], frozen=True):
     id: str
     client: str
     request: Request | None = None
-    life: int = 0
+    incarnation: int = 0
     """Counts this client's revivals of the kernel, so that a repeated request is not taken for another."""
     owner: Owner | None = None
     seen: tuple[State, str | None] = (State.pending, None)

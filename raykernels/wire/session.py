@@ -48,7 +48,7 @@ _ACK_BODY = struct.Struct(">BQ")
 
 
 class Attach(Struct, frozen=True):
-    """A bridge's first frame on a circuit. `received` is None unless it resumes."""
+    """A bridge's first frame on a stream. `received` is None unless it resumes."""
 
     client: str
     received: dict[int, int] | None = None

@@ -81,6 +81,6 @@ class Kind(Struct, frozen=True):
 
 
 class Offer(Op[list[Kind]], frozen=True):
-    """What the asker may start, the default first. The controller answers this."""
+    """What the principal may start, the default first. The controller answers this."""
 
     wire_name = "Offer"

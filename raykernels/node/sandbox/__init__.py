@@ -1,4 +1,4 @@
-"""Sandboxes: bubblewrap where user namespaces are allowed, else Landlock. A keeper builds one and forks into it."""
+"""Sandboxes: bubblewrap where user namespaces are allowed, else Landlock. A nanny builds one and forks into it."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 
 from ...errors import IsolationUnavailable
-from ..protocol import Walls
+from ..protocol import SandboxSpec
 from . import bubblewrap, landlock, linux
 from .box import Box
 
@@ -29,8 +29,8 @@ def choose(method: str = "auto") -> type[Box]:
     )
 
 
-def build(walls: Walls, home: Path) -> Box:
+def build(sandbox_spec: SandboxSpec, home: Path) -> Box:
     """`home` is emptied: a sandbox that was there before may have left links in it."""
     shutil.rmtree(home, ignore_errors=True)
     home.mkdir()
-    return choose(walls.method)(walls, home)
+    return choose(sandbox_spec.method)(sandbox_spec, home)

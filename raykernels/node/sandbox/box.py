@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from ...model import SandboxInfo
-from .. import children, environment
-from ..protocol import Walls
+from .. import environment
+from ..linux import children
+from ..protocol import SandboxSpec
 from . import linux
 
 SHARED_NETWORK = "it shares the node's network, loopback included, so [sandbox] block does not apply"
@@ -23,18 +24,22 @@ _OF_THE_NODES_USER = ("XDG_*", "JUPYTER_*_DIR", "PIP_CACHE_DIR", "UV_CACHE_DIR")
 
 
 class Box(abc.ABC):
-    """It lasts until the keeper kills its children."""
+    """It lasts until the nanny kills its children."""
 
     dialer: socket.socket | None = None
     """With a network of its own: where the actor asks for sockets in it."""
 
-    def __init__(self, walls: Walls, home: Path) -> None:
+    def __init__(self, sandbox_spec: SandboxSpec, home: Path) -> None:
         # The kernel can write in these two but not in `home`, so it cannot put a link in the place of either.
-        self.walls, self.folder, self.tmp = walls, home / "run", home / "tmp"
+        self.sandbox_spec, self.folder, self.tmp = sandbox_spec, home / "run", home / "tmp"
         self.folder.mkdir()
         self.tmp.mkdir()
-        self.variables = {"HOME": walls.scratch, "TMPDIR": str(self.tmp), "IPYTHONDIR": str(self.folder / "ipython")}
-        self.info = self.describe(walls)
+        self.variables = {
+            "HOME": sandbox_spec.scratch,
+            "TMPDIR": str(self.tmp),
+            "IPYTHONDIR": str(self.folder / "ipython"),
+        }
+        self.info = self.describe(sandbox_spec)
 
     @staticmethod
     @abc.abstractmethod
@@ -43,7 +48,7 @@ class Box(abc.ABC):
 
     @staticmethod
     @abc.abstractmethod
-    def describe(walls: Walls) -> SandboxInfo: ...
+    def describe(sandbox_spec: SandboxSpec) -> SandboxInfo: ...
 
     @abc.abstractmethod
     def fork(self, run: Callable[[], object], close: Collection[children.Closable]) -> int:
@@ -54,7 +59,7 @@ class Box(abc.ABC):
 
     def _settle(self) -> None:
         """The last steps of the child, before anything of the kernel's."""
-        linux.lower_limit(resource.RLIMIT_FSIZE, self.walls.file_size)
+        linux.lower_limit(resource.RLIMIT_FSIZE, self.sandbox_spec.file_size)
         linux.drop_privileges()
         linux.filter_calls()
         os.chdir(self.folder)

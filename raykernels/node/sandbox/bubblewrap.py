@@ -15,8 +15,8 @@ from pathlib import Path
 
 from ...errors import IsolationUnavailable
 from ...model import SandboxInfo
-from .. import children
-from ..protocol import Walls
+from ..linux import children
+from ..protocol import SandboxSpec
 from . import landlock, linux, network, view
 from .box import SHARED_NETWORK, Box
 
@@ -46,22 +46,22 @@ class Bubblewrap(Box):
         return f"bubblewrap fails here ({done.stderr.strip().rstrip('.')[-200:]})" if done.returncode else None
 
     @staticmethod
-    def describe(walls: Walls) -> SandboxInfo:
-        kind, gaps = network.kind(walls), {}
+    def describe(sandbox_spec: SandboxSpec) -> SandboxInfo:
+        kind, gaps = network.kind(sandbox_spec), {}
         if kind == "node":
-            gaps["network"] = SHARED_NETWORK + ("" if walls.ray else "; install passt, and provide /dev/net/tun")
+            gaps["network"] = SHARED_NETWORK + ("" if sandbox_spec.ray else "; install passt, and provide /dev/net/tun")
         if not _can_size():
             gaps["shm"] = "the size of its /dev/shm is not limited, which needs bubblewrap 0.7"
         return SandboxInfo("bubblewrap", kind, kind != "node", gaps)
 
-    def __init__(self, walls: Walls, home: Path) -> None:
-        super().__init__(walls, home)
+    def __init__(self, sandbox_spec: SandboxSpec, home: Path) -> None:
+        super().__init__(sandbox_spec, home)
         self.variables["TMPDIR"] = "/tmp"
         own_network = self.info.network != "node"
         # A Ray driver gives the raylet its pid, which must mean the same to both.
         self._namespaces = linux.NEW_USER | linux.NEW_MOUNTS | linux.NEW_IPC
-        self._namespaces |= (0 if walls.ray else linux.NEW_PID) | (linux.NEW_NET if own_network else 0)
-        resolver = network.resolver(walls, home) if self.info.network == "outbound" else None
+        self._namespaces |= (0 if sandbox_spec.ray else linux.NEW_PID) | (linux.NEW_NET if own_network else 0)
+        resolver = network.resolver(sandbox_spec, home) if self.info.network == "outbound" else None
         self._held = contextlib.ExitStack()
         inner = self._hold(self._arguments(resolver))
         self._held.callback(os.close, descriptor := linux.open_process(inner))
@@ -69,7 +69,7 @@ class Bubblewrap(Box):
         if own_network:
             self._network = self._held.enter_context(contextlib.closing(network.Network(inner)))
             if self.info.network == "outbound":
-                self._network.lead_out(walls.block)
+                self._network.lead_out(sandbox_spec.block)
             self.dialer = self._held.enter_context(socket.socket(socket.AF_UNIX))
             self.dialer.bind(str(home / "dial"))
             self.dialer.listen(256)
@@ -79,10 +79,10 @@ class Bubblewrap(Box):
         arguments += ["--unshare-pid"] if self._namespaces & linux.NEW_PID else []
         arguments += ["--unshare-net"] if self._namespaces & linux.NEW_NET else []
         arguments += ["--bind", str(self.tmp), "/tmp", "--proc", "/proc", "--dev", "/dev"]
-        arguments += [*(["--size", str(self.walls.shm)] if _can_size() else []), "--tmpfs", "/dev/shm"]
-        mounts = dict.fromkeys(view.readable(self.walls), "--ro-bind")
-        mounts |= dict.fromkeys([*view.writable(self.walls), self.folder], "--bind")
-        mounts |= {Path(path): "--dev-bind" for path in view.devices(self.walls)}
+        arguments += [*(["--size", str(self.sandbox_spec.shm)] if _can_size() else []), "--tmpfs", "/dev/shm"]
+        mounts = dict.fromkeys(view.readable(self.sandbox_spec), "--ro-bind")
+        mounts |= dict.fromkeys([*view.writable(self.sandbox_spec), self.folder], "--bind")
+        mounts |= {Path(path): "--dev-bind" for path in view.devices(self.sandbox_spec)}
         for path, how in sorted(mounts.items()):
             source = resolver if resolver and path == network.RESOLVER else path
             arguments += [how, str(source), str(path)]
@@ -109,14 +109,14 @@ class Bubblewrap(Box):
         return children.children_of(holder.pid)[0]
 
     def fork(self, run: Callable[[], object], close: Collection[children.Closable]) -> int:
-        # Only a child of the process that joins is in the new pid namespace. The keeper then adopts that child.
+        # Only a child of the process that joins is in the new pid namespace. The nanny then adopts that child.
         ours, theirs = socket.socketpair()
 
         def inside() -> None:
-            if self.walls.processes and linux.version() >= (5, 14):  # from then on it counts this sandbox alone
-                linux.lower_limit(resource.RLIMIT_NPROC, self.walls.processes)
+            if self.sandbox_spec.processes and linux.version() >= (5, 14):  # from then on it counts this sandbox alone
+                linux.lower_limit(resource.RLIMIT_NPROC, self.sandbox_spec.processes)
             self._settle()
-            if self.info.network == "node" and not self.walls.ray:
+            if self.info.network == "node" and not self.sandbox_spec.ray:
                 landlock.hide_abstract_sockets()
             run()
 

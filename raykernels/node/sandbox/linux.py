@@ -13,7 +13,7 @@ import socket
 import struct
 import sys
 
-from ..children import libc
+from ..linux.children import libc
 
 NEW_MOUNTS, NEW_IPC, NEW_USER, NEW_PID, NEW_NET = 0x20000, 0x8000000, 0x10000000, 0x20000000, 0x40000000
 _PIDFD_OPEN = 434

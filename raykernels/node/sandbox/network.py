@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import Literal
 
 from ...errors import IsolationUnavailable
-from .. import children
-from ..protocol import Walls
+from ..linux import children
+from ..protocol import SandboxSpec
 from . import linux
 
 RESOLVER = Path("/etc/resolv.conf")
@@ -27,10 +27,10 @@ _STAND_IN = "192.0.2.53"
 _NS_GET_USERNS = 0xB701
 
 
-def kind(walls: Walls) -> Literal["outbound", "none", "node"]:
-    if walls.ray:
+def kind(sandbox_spec: SandboxSpec) -> Literal["outbound", "none", "node"]:
+    if sandbox_spec.ray:
         return "node"
-    if walls.network == "none":
+    if sandbox_spec.network == "none":
         return "none"
     if not shutil.which("pasta") or not os.access("/dev/net/tun", os.R_OK | os.W_OK):
         return "node"
@@ -45,9 +45,9 @@ def _has_default_route() -> bool:
     return False
 
 
-def resolver(walls: Walls, home: Path) -> Path | None:
+def resolver(sandbox_spec: SandboxSpec, home: Path) -> Path | None:
     """A resolv.conf for inside, if the node's names a server that cannot be reached from there."""
-    closed = [ipaddress.ip_network(network) for network in (*walls.block, "127.0.0.0/8")]
+    closed = [ipaddress.ip_network(network) for network in (*sandbox_spec.block, "127.0.0.0/8")]
 
     def reachable(line: re.Match[str]) -> str:
         return f"nameserver {_STAND_IN}" if any(ipaddress.ip_address(line[1]) in net for net in closed) else line[0]

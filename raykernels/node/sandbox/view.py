@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from .. import environment
-from ..protocol import Walls
+from ..protocol import SandboxSpec
 
 _SYSTEM = (
     *("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store", "/var/cache/fontconfig"),
@@ -31,9 +31,9 @@ _NAMED_BY = (
 _FOR_GPUS = ("/sys/bus/pci", "/sys/devices/pci*", "/sys/module/nvidia*")
 
 
-def readable(walls: Walls) -> list[Path]:
+def readable(sandbox_spec: SandboxSpec) -> list[Path]:
     """The system, this Python with what it imports from, and what the operator has listed."""
-    patterns = [*_SYSTEM, *(f"/etc/{name}" for name in _ETC), *(_FOR_GPUS if walls.gpus else ())]
+    patterns = [*_SYSTEM, *(f"/etc/{name}" for name in _ETC), *(_FOR_GPUS if sandbox_spec.gpus else ())]
     ours = [sys.prefix, sys.base_prefix, os.path.realpath(sys.executable), str(Path(__file__).parents[2]), *sys.path]
     ours += [path for value in environment.matching(os.environ, _NAMED_BY).values() for path in value.split(":")]
     # Being on a search path is no reason to show these.
@@ -42,11 +42,11 @@ def readable(walls: Walls) -> list[Path]:
     for path in (Path(path) for path in ours if os.path.isabs(path) and os.path.exists(path)):
         if not any(folder.is_relative_to(path.resolve()) for folder in crowded):
             found += [path, path.resolve()]
-    return _outermost(_carved([*found, *map(Path, walls.readable)], walls.hidden))
+    return _outermost(_carved([*found, *map(Path, sandbox_spec.readable)], sandbox_spec.hidden))
 
 
-def writable(walls: Walls) -> list[Path]:
-    return [*_carved(map(Path, walls.writable), walls.hidden), Path(walls.scratch)]
+def writable(sandbox_spec: SandboxSpec) -> list[Path]:
+    return [*_carved(map(Path, sandbox_spec.writable), sandbox_spec.hidden), Path(sandbox_spec.scratch)]
 
 
 def _carved(paths: Iterable[Path], hidden: Iterable[str]) -> Iterator[Path]:
@@ -81,7 +81,7 @@ def gpus(root: Path = Path("/")) -> dict[str, str]:
     return devices
 
 
-def devices(walls: Walls) -> list[str]:
+def devices(sandbox_spec: SandboxSpec) -> list[str]:
     """Beyond /dev/null and its like."""
-    common = ["/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools"] if walls.gpus else []
-    return [*walls.gpus, *filter(os.path.exists, common)]
+    common = ["/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools"] if sandbox_spec.gpus else []
+    return [*sandbox_spec.gpus, *filter(os.path.exists, common)]

@@ -14,12 +14,12 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from ...errors import RayKernelsError
-from .. import running
+from ..inkernel import running
 from . import archive, surroundings, trial
 from .pickler import WIDGET, survey
 
 if TYPE_CHECKING:
-    from ..agent import Baseline
+    from ..inkernel.baseline import Baseline
 
 _OWN = re.compile(r"__(name|doc|package|loader|spec|builtins?|warningregistry)__")
 _IPYTHONS = re.compile(r"_{1,3}|_i{1,3}|_i?\d+|_[iod]h|In|Out|exit|quit|open|get_ipython")

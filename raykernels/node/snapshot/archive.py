@@ -17,7 +17,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, BinaryIO
 
 from ...errors import RayKernelsError
-from ..transfer import PYTHON, explain
+from ..inkernel.transfer import PYTHON, explain
 from .pickler import Pickler, survey
 
 VERSION = 1

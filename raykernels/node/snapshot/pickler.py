@@ -24,7 +24,7 @@ import cloudpickle
 
 from ...errors import RayKernelsError
 from ...units import format_size
-from ..transfer import LARGE, explain
+from ..inkernel.transfer import LARGE, explain
 
 WIDGET = "a live widget"
 

@@ -17,8 +17,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..agent import Baseline
-from ..transfer import explain
+from ..inkernel.baseline import Baseline
+from ..inkernel.transfer import explain
 
 # These follow from the node and the grant, even if a cell changed them.
 _NOT_CARRIED = re.compile(

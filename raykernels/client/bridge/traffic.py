@@ -1,0 +1,154 @@
+"""The Jupyter messages of one bridge: who asked for what, and what to say when the kernel cannot answer."""
+
+from __future__ import annotations
+
+import asyncio
+import queue
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ... import __version__
+from ...errors import RayKernelsError
+from ...net.sockets import new_author
+from ...units import format_size
+from ...wire import jupyter
+from ...wire.jupyter import CELLS, CONTENT, HEADER, IDENTITIES, NO_IDENTITIES, PARENT, Message
+from ...wire.session import Channel
+from ..terminal import say
+from .sockets import JupyterSockets
+
+_NOT_YET_KNOWN = {
+    "status": "ok",
+    "protocol_version": "5.3",
+    "implementation": "raykernels",
+    "implementation_version": __version__,
+    "language_info": {"name": "python", "mimetype": "text/x-python", "file_extension": ".py", "version": "3"},
+    "banner": "",
+}
+
+
+class Conversation:
+    """Every message that answers one request of this process."""
+
+    def __init__(self, msg_id: str, on_close: Callable[[], object], check: Callable[[], None]) -> None:
+        self.msg_id, self.close, self._check = msg_id, on_close, check
+        self.inbox: queue.SimpleQueue[tuple[Channel, Message] | RayKernelsError] = queue.SimpleQueue()
+
+    def next(self, timeout: float | None = None) -> dict[str, Any]:
+        while True:
+            wait = 1.0 if timeout is None else max(0, min(1.0, timeout))
+            try:
+                item = self.inbox.get(timeout=wait)
+                break
+            except queue.Empty:
+                self._check()
+                if timeout is not None and (timeout := timeout - wait) <= 0:
+                    raise TimeoutError from None
+        if isinstance(item, RayKernelsError):
+            self.inbox.put(item)
+            raise item
+        return {**jupyter.as_dict(item[1]), "channel": item[0].name.lower()}
+
+    def __enter__(self) -> Conversation:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+@dataclass
+class _Unanswered:
+    request: Message
+    position: int
+
+
+class Traffic:
+    def __init__(self, *, in_notebook: bool) -> None:
+        self.author = new_author()
+        self.sockets: JupyterSockets | None = None
+        self.conversations: dict[str, Conversation] = {}
+        self.subscribers: list[Callable[[dict[str, Any]], None]] = []
+        self.kernel_info: dict[str, Any] = _NOT_YET_KNOWN
+        self._in_notebook = in_notebook
+        self._unanswered: dict[str, _Unanswered] = {}
+        self._running: Message | None = None
+        self._notices: list[str] = []
+
+    @property
+    def awaits_replies(self) -> bool:
+        return bool(self._unanswered)
+
+    def sent(self, msg_id: str, request: Message, position: int) -> None:
+        self._unanswered[msg_id] = _Unanswered(request[: CONTENT + 1], position)
+
+    def deliver(self, channel: Channel, message: Message, dropped: int = 0) -> str:
+        """Returns the message's type."""
+        msg_type = jupyter.header_of(message[HEADER]).msg_type
+        if dropped:
+            text = f"{format_size(dropped)} of output was dropped here: it was not read, and the journal was full."
+            self.deliver(Channel.IOPUB, self.author.notice(text, message[PARENT]))
+        if channel == Channel.SHELL:
+            self._unanswered.pop(jupyter.header_of(message[PARENT]).msg_id, None)
+            if msg_type == "kernel_info_reply":
+                self.kernel_info = jupyter.loads(message[CONTENT])
+        if self.sockets and (channel == Channel.IOPUB or message[IDENTITIES] != NO_IDENTITIES):
+            self.sockets.send(channel, message, msg_type)
+        if self.conversations and (conversation := self.conversations.get(jupyter.header_of(message[PARENT]).msg_id)):
+            conversation.inbox.put((channel, message))
+        if channel == Channel.IOPUB:
+            for subscriber in list(self.subscribers):
+                asyncio.get_running_loop().call_soon(subscriber, jupyter.as_dict(message))
+            if msg_type == "execute_input":
+                self._running = message
+                self._flush_notices()
+        return msg_type
+
+    def notice(self, text: str) -> None:
+        if self._in_notebook:
+            self._notices = [*self._notices[-20:], text]
+            self._flush_notices()
+        else:
+            say(text)
+
+    def _flush_notices(self) -> None:
+        if self._running and self._notices and jupyter.header_of(self._running[PARENT]).msg_id in self._unanswered:
+            notices, self._notices = self._notices, []
+            for text in notices:
+                self.deliver(Channel.IOPUB, self.author.notice(text, self._running[PARENT]))
+
+    def answer(self, channel: Channel, request: Message, content: dict[str, Any]) -> None:
+        """In the kernel's stead."""
+        self.deliver(Channel.IOPUB, self.author.status("busy", request[HEADER]))
+        self.deliver(channel, self.author.reply(request, content))
+        self.deliver(Channel.IOPUB, self.author.status("idle", request[HEADER]))
+
+    def stand_in(self, channel: Channel, request: Message, msg_type: str) -> bool:
+        """Answer what clients ask merely to get going, so that it neither waits nor wakes the kernel."""
+        answers = {
+            "kernel_info_request": self.kernel_info,
+            "comm_info_request": {"status": "ok", "comms": {}},
+            "history_request": {"status": "ok", "history": []},
+        }
+        if msg_type in answers:
+            self.answer(channel, request, answers[msg_type])
+        return msg_type in answers or msg_type == "usage_request"
+
+    def fail(self, request: Message, error: BaseException) -> None:
+        header = jupyter.header_of(request[HEADER])
+        if (conversation := self.conversations.get(header.msg_id)) and isinstance(error, RayKernelsError):
+            conversation.inbox.put(error)
+        elif header.msg_type in CELLS:
+            outputs, reply = self.author.failure(request, type(error).__name__, str(error))
+            for output in outputs:
+                self.deliver(Channel.IOPUB, output)
+            self.deliver(Channel.SHELL, reply)
+
+    def fail_sent(self, error: RayKernelsError, upto: float = float("inf"), *, quietly: bool = False) -> bool:
+        """End the cells that a lost process had been sent. Returns whether there were any."""
+        lost = [msg_id for msg_id, cell in self._unanswered.items() if cell.position <= upto]
+        for msg_id in lost:
+            request = self._unanswered.pop(msg_id).request
+            if not quietly or msg_id in self.conversations:
+                self.fail(request, error)
+        return bool(lost)

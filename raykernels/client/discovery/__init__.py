@@ -1,0 +1,1 @@
+"""How a client finds a cluster, keeps its keys and connects to its relay."""

@@ -1,0 +1,181 @@
+"""Runs the parts that need Ray in other processes, so that this one never imports it."""
+
+from __future__ import annotations
+
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+import filelock
+import msgspec
+
+from ... import config, paths
+from ...cluster.bootstrap.orders import EMBEDDED_LABEL, QUIET, Order, Outcome
+from ...errors import ClusterUnreachable
+from ...wire.calls import decode, encode
+
+START_WITHIN = 180
+_OF_THE_USERS_JOB = ("RAY_ADDRESS", "RAY_JOB_CONFIG_JSON_ENV_VAR", "RAY_RUNTIME_ENV_HOOK")
+
+
+def python_running(module: str) -> list[str]:
+    """A command that calls `main` in one of our modules, in this very copy of raykernels."""
+    code = "import sys; sys.path[0] = sys.argv[1]; import raykernels; del sys.path[0]; "
+    return [sys.executable, "-c", f"{code}from raykernels.{module} import main; main()", str(Path(__file__).parents[3])]
+
+
+def environment(extra: Mapping[str, str]) -> dict[str, str]:
+    """For a process that starts or joins a Ray cluster as a job of its own."""
+    kept = {name: value for name, value in os.environ.items() if name not in _OF_THE_USERS_JOB}
+    # Ray 2.60 starts a local cluster with a token, but offers none to an address unless told to.
+    has_file = os.path.exists(os.path.expanduser("~/.ray/auth_token"))
+    if has_file or kept.keys() & {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"}:
+        kept.setdefault("RAY_AUTH_MODE", "token")
+    return {**kept, "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", "RAYKERNELS_HOME": str(paths.home()), **extra}
+
+
+def listening(address: str) -> bool:
+    host, _, port = address.removeprefix("ray://").rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+    except (OSError, ValueError, OverflowError):
+        return False
+    return True
+
+
+def boot(order: Order, *, embedded: bool = False) -> Outcome:
+    if not listening(order.address):  # Ray would keep trying for minutes
+        raise ClusterUnreachable(f"No Ray cluster answers at {order.address}. Check the address, and that it is up.")
+    # Ray puts its driver's folder on the workers' import path, so that must hold nothing.
+    with tempfile.TemporaryDirectory() as nowhere:
+        done = subprocess.run(
+            python_running("cluster.bootstrap.boot"),
+            input=encode(order),
+            capture_output=True,
+            cwd=nowhere,
+            env=environment(QUIET if embedded else {}),
+        )
+    if not done.stdout:
+        last = done.stderr.decode(errors="replace").strip().splitlines()[-1:]
+        raise ClusterUnreachable(f"Talking to Ray at {order.address} failed: {''.join(last)}")
+    return _checked(decode(done.stdout, Outcome))
+
+
+def _checked(outcome: Outcome) -> Outcome:
+    if outcome.failure:
+        raise outcome.failure.error()
+    return outcome
+
+
+def local_ray(*, scan: bool) -> str | None:
+    """The Ray that `ray start` last started here; with `scan`, any other that this user runs."""
+    if not scan:
+        root = os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp"
+        try:
+            address = Path(root, "ray/ray_current_cluster").read_text().strip()
+        except OSError:
+            return None
+        return address if listening(address) else None
+    import psutil
+
+    user = psutil.Process().username()
+    for process in psutil.process_iter(["name"]):
+        try:
+            if process.info["name"] == "raylet" and process.username() == user:
+                command = " ".join(process.cmdline())
+                if EMBEDDED_LABEL not in command and (found := re.search(r"--gcs-address=(\S+)", command)):
+                    return found[1]
+        except psutil.Error:
+            continue
+    return None
+
+
+class Embedded:
+    """The Ray that we run ourselves when there is no other."""
+
+    def __init__(self) -> None:
+        self.folder = paths.private_dir(paths.home() / "embedded")
+
+    def _alive(self) -> bool:
+        try:
+            with filelock.FileLock(self.folder / "running", timeout=0):
+                return False
+        except filelock.Timeout:
+            return True
+
+    def _outcome(self) -> Outcome | None:
+        try:
+            return decode((self.folder / "door").read_bytes(), Outcome)
+        except FileNotFoundError:
+            return None
+
+    def running(self) -> Outcome | None:
+        outcome = self._outcome()
+        return outcome if outcome and not outcome.failure and self._alive() else None
+
+    def has_sleepers(self) -> bool:
+        return any(self.folder.glob("state/snapshots/*"))
+
+    def remember(self, outcome: Outcome, settings: config.Config | None) -> None:
+        """The config outlasts this Ray, which stops and starts by itself."""
+        paths.write_private(self.folder / "door", encode(outcome))
+        if settings:
+            paths.write_private(
+                self.folder / "config.json", msgspec.json.encode(settings, enc_hook=config.encode_value)
+            )
+
+    def start(self, settings: config.Config | None = None, *, warm: bool = False) -> Outcome:
+        with filelock.FileLock(self.folder / "starting"):
+            if outcome := self.running():
+                return outcome
+            self.wait_until_stopped()
+            if settings is None and (file := self.folder / "config.json").exists():
+                settings = msgspec.json.decode(file.read_bytes(), type=config.Config, dec_hook=config.decode_value)
+            try:
+                return self._launch(settings, warm)
+            except ClusterUnreachable as error:
+                # A raylet gives its agents 15 s, which a loaded machine with cold files can miss.
+                if "timed out during startup" not in str(error):
+                    raise
+                return self._launch(settings, warm)
+
+    def _launch(self, settings: config.Config | None, warm: bool) -> Outcome:
+        (self.folder / "door").unlink(missing_ok=True)
+        with open(log := self.folder / "log", "wb") as output:
+            head = subprocess.Popen(
+                python_running("cluster.bootstrap.embedded"),
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                cwd=paths.private_dir(self.folder / "empty"),
+                env=environment(QUIET),
+                start_new_session=True,
+            )
+        assert head.stdin
+        with head.stdin:
+            head.stdin.write(encode(Order("", settings, warm=warm)))
+        threading.Thread(target=head.wait, daemon=True).start()  # it may outlive us, or be our zombie
+        deadline = time.monotonic() + START_WITHIN
+        while (outcome := self._outcome()) is None:
+            if head.returncode is not None or time.monotonic() > deadline:
+                head.terminate()
+                last = "".join(log.read_text(errors="replace").strip().splitlines()[-1:])
+                raise ClusterUnreachable(
+                    f"The embedded Ray did not start: {last} If this machine is busy, try again. {log} has more."
+                )
+            time.sleep(0.05)
+        return _checked(outcome)
+
+    def wait_until_stopped(self) -> None:
+        try:
+            with filelock.FileLock(self.folder / "running", timeout=60):
+                pass
+        except filelock.Timeout:
+            raise ClusterUnreachable(f"The embedded Ray is stuck as it stops. See {self.folder / 'log'}.") from None

@@ -1,0 +1,187 @@
+"""Finding the cluster, and putting the service on it or taking it off."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...cluster.bootstrap.orders import Order, Outcome
+from ...config import Config
+from ...errors import AccessDenied, ClusterUnreachable, InvalidRequest
+from ..terminal import say
+from . import access, booting
+from .access import Access
+from .booting import Embedded
+
+_of_this_process: dict[object, Endpoint] = {}
+
+
+@dataclass
+class Endpoint:
+    """A cluster, as far as we know it. What we know may be stale: `fetch` asks again, and starts what is missing."""
+
+    title: str
+    access: Access | None = None
+    fetch: Callable[[], Access] | None = None
+    ray: str | None = None
+    file: Path | None = None
+    embedded: bool = False
+    in_process: bool = False
+    by_actor_calls: bool = False
+
+    def refresh(self) -> None:
+        assert self.fetch
+        self.access = self.fetch()
+        if self.file:
+            access.save(self.file, self.access)
+
+    @property
+    def empty(self) -> bool:
+        """Known to have no kernels, without starting anything to ask."""
+        return self.embedded and self.access is None and not Embedded().has_sleepers()
+
+
+def ray_is_initialised() -> bool:
+    ray = sys.modules.get("ray")
+    return bool(ray and hasattr(ray, "is_initialized") and ray.is_initialized())
+
+
+def find(cluster: str | None = None) -> Endpoint:
+    if cluster is not None:
+        return _named(cluster)
+    if ray_is_initialised():
+        return _in_process()
+    if cluster := os.environ.get("RAYKERNELS_CLUSTER") or os.environ.get("RAY_ADDRESS"):
+        return _named(cluster)
+    if gateway := os.environ.get("RAYKERNELS_GATEWAY"):
+        return _of_hub(gateway)
+    if access.named(access.DEFAULT).exists():
+        return _named(access.DEFAULT)
+    if "RAY_RUNTIME_ENV_HOOK" in os.environ:
+        _refuse_a_sandbox()
+    return _local() or _embedded()
+
+
+def _refuse_a_sandbox() -> None:
+    """An embedded Ray in there would pass for the kernel's own cluster."""
+    from ...node.inkernel import no_ray
+
+    if no_ray.applies():
+        raise AccessDenied(
+            "A sandboxed kernel cannot see or start other kernels. Do that from a terminal or a local kernel of your "
+            "Jupyter server. `%raykernel status` describes this one."
+        )
+
+
+def _of_hub(gateway: str) -> Endpoint:
+    from .hub import exchange
+
+    key = (gateway, os.environ.get("JUPYTERHUB_API_TOKEN"))
+    if key not in _of_this_process:
+        _of_this_process[key] = Endpoint("the Hub's cluster", exchange(gateway), lambda: exchange(gateway))
+    return _of_this_process[key]
+
+
+def _local() -> Endpoint | None:
+    if address := booting.local_ray(scan=False):
+        return _at(address)
+    if (embedded := _embedded()).access:
+        return embedded
+    return _at(address) if (address := booting.local_ray(scan=True)) else None
+
+
+def _named(cluster: object) -> Endpoint:
+    if not isinstance(cluster, str):
+        raise InvalidRequest(f"cluster must be a saved cluster's name or a Ray address, not {cluster!r}.")
+    if cluster in ("embedded", "local"):
+        return _embedded()
+    if cluster == "auto":
+        if (endpoint := _local()) is None:
+            raise ClusterUnreachable("No Ray is running on this machine. Start one with `ray start --head`.")
+        return endpoint
+    if re.fullmatch(r"ray://[^:/\s]+", cluster):
+        cluster += ":10001"
+    if re.fullmatch(r"(ray://)?(\[[0-9a-fA-F:]+\]|[^:/\s]+):\d+", cluster):
+        return _at(cluster)
+    if cluster in access.saved_names() and (saved := access.load(file := access.named(cluster))):
+        fetch = _fetcher(saved.ray) if saved.ray else None
+        return Endpoint(f"the saved cluster {cluster!r}", saved, fetch, saved.ray, file)
+    if cluster.startswith(("http://", "https://")):
+        raise ClusterUnreachable(
+            f"{cluster!r} looks like Ray's dashboard. Give ray://HEAD:10001, or HEAD:6379 on a node."
+        )
+    known = f"Saved: {', '.join(names)}." if (names := access.saved_names()) else "None is saved."
+    raise ClusterUnreachable(
+        f"{cluster!r} is neither a saved cluster nor a Ray address (HOST:PORT or ray://HOST:PORT). {known}"
+    )
+
+
+def _access(outcome: Outcome, address: str | None = None) -> Access:
+    assert outcome.relay_endpoint
+    return Access.of(outcome.relay_endpoint, address or outcome.relay_endpoint.cluster)
+
+
+def _fetcher(address: str) -> Callable[[], Access]:
+    return lambda: _access(booting.boot(Order(address)), address)
+
+
+def _at(address: str) -> Endpoint:
+    file = access.remembered(address)
+    return Endpoint(address, access.load(file), _fetcher(address), address, file)
+
+
+def _embedded() -> Endpoint:
+    def fetch() -> Access:
+        if not Embedded().running():
+            say("Starting an embedded Ray on this machine. It stops when unused, or with `raykernels down`.")
+        return _access(Embedded().start())
+
+    known = _access(outcome) if (outcome := Embedded().running()) else None
+    return Endpoint("the embedded cluster", known, fetch, known.ray if known else None, embedded=True)
+
+
+def _in_process() -> Endpoint:
+    from ...cluster.bootstrap import driver
+
+    address, session = driver.address(), driver.session()
+
+    def fetch() -> Access:
+        relay_endpoint = driver.relay_endpoint() if ray_is_initialised() and driver.session() == session else None
+        return Access.of(relay_endpoint, address) if relay_endpoint else _fetcher(address)()
+
+    return _of_this_process.setdefault(session, Endpoint(address, None, fetch, address, in_process=True))
+
+
+def up(endpoint: Endpoint, config: Config | None, *, save_as: str | None = None) -> Outcome:
+    """Put the service up, or bring it in line with this release and `config`."""
+    file = access.named(save_as) if save_as else endpoint.file
+    if endpoint.embedded and endpoint.ray is None:
+        outcome = Embedded().start(config, warm=True)
+    else:
+        outcome = booting.boot(Order(_ray_of(endpoint), config, upgrade=True, warm=True), embedded=endpoint.embedded)
+    if endpoint.embedded:
+        Embedded().remember(outcome, config)
+    elif file:
+        access.save(file, _access(outcome, endpoint.ray))
+    return outcome
+
+
+def down(endpoint: Endpoint, *, force: bool = False) -> Outcome:
+    if endpoint.embedded and endpoint.ray is None:
+        return Outcome(notes=["Nothing was running."])
+    outcome = booting.boot(Order(_ray_of(endpoint), down=True, force=force), embedded=endpoint.embedded)
+    if endpoint.embedded:
+        Embedded().wait_until_stopped()
+    elif (default := access.load(file := access.named(access.DEFAULT))) and default.ray == endpoint.ray:
+        file.unlink()  # `up` made it the default, and the next command should not put the service back
+    return outcome
+
+
+def _ray_of(endpoint: Endpoint) -> str:
+    if endpoint.ray is None:
+        raise InvalidRequest(f"No Ray address is known for {endpoint.title}. Its operator can do this, with --address.")
+    return endpoint.ray

@@ -1,0 +1,203 @@
+"""Puts the service on a Ray cluster, or takes it off.
+
+This runs as a process of its own, so that the service belongs to a clean Ray job: detached actors inherit
+their job's runtime_env and import path, and a user's must not reach everybody's kernels.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import importlib.metadata
+import logging
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import ray
+from msgspec.structs import replace
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from ... import __version__
+from ...config import Config
+from ...errors import ClusterUnreachable, InvalidRequest, RayKernelsError
+from ...model import RAY_NAMESPACE
+from ...wire import service as ops
+from ...wire.calls import Failure, decode, encode
+from ...wire.service import Settings
+from .. import actors, service
+from ..actors import CONTROLLER, RELAY, Lasting
+from .orders import Order, Outcome
+
+PACKAGE = Path(__file__).parents[2]
+START_WITHIN = 900
+"""Long enough for pip to install our dependencies on the head."""
+
+
+def _inspector() -> Any:
+    """A function that is pickled by value, so it runs on nodes that lack raykernels."""
+
+    def inspect(requirements: list[str], folder: str | None = None) -> tuple[str | None, list[str]]:
+        """The fingerprint of the raykernels here, and the requirements that are not met."""
+        import hashlib
+        import importlib.metadata
+        import importlib.util
+        import pathlib
+
+        from packaging.requirements import Requirement
+
+        def met(requirement: Requirement) -> bool:
+            try:
+                return requirement.specifier.contains(importlib.metadata.version(requirement.name), prereleases=True)
+            except importlib.metadata.PackageNotFoundError:
+                return False
+
+        needed = [r for r in map(Requirement, requirements) if not r.marker or r.marker.evaluate({"extra": ""})]
+        missing = [f"{r.name}{r.specifier}" for r in needed if r.name != "ray" and not met(r)]
+        if folder is None and (spec := importlib.util.find_spec("raykernels")) and spec.origin:
+            folder = str(pathlib.Path(spec.origin).parent)
+        if folder is None:
+            return None, missing
+        sources = b"".join(file.read_bytes() for file in sorted(pathlib.Path(folder).rglob("*.py")))
+        return hashlib.sha256(sources).hexdigest()[:12], missing
+
+    return inspect
+
+
+def this_build() -> str:
+    return str(_inspector()([], str(PACKAGE))[0])
+
+
+def what_nodes_lack() -> dict[str, Any]:
+    """The runtime_env that brings this raykernels to the nodes; empty if they have it."""
+    try:
+        requirements = importlib.metadata.requires("raykernels") or []
+    except importlib.metadata.PackageNotFoundError:
+        requirements = []
+    task = ray.remote(_inspector())
+    nodes = sorted((node for node in ray.nodes() if node["Alive"]), key=lambda n: service.HEAD not in n["Resources"])
+    pinned = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes[:32]]
+    asked = [task.options(num_cpus=0, scheduling_strategy=node).remote(requirements) for node in pinned]
+    answers = []
+    for answer in ray.wait(asked, num_returns=len(asked), timeout=60)[0]:
+        with contextlib.suppress(RayError):
+            answers.append(ray.get(answer))
+    lacking: dict[str, Any] = {}
+    if any(build != this_build() for build, _ in answers):
+        lacking["py_modules"] = [str(PACKAGE)]
+    if missing := sorted({requirement for _, unmet in answers for requirement in unmet}):
+        lacking["pip"] = {"packages": missing, "pip_check": False}
+    return lacking
+
+
+def _release(text: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", text)]
+
+
+def _connect(address: str, **options: Any) -> None:
+    try:
+        ray.init(address, namespace=RAY_NAMESPACE, log_to_driver=False, logging_level=logging.ERROR, **options)
+    except Exception as error:
+        gist = (str(error).strip().splitlines() or [repr(error)])[-1][:400].rstrip(".")
+        raise ClusterUnreachable(
+            f"Could not join the Ray cluster at {address}: {gist}. From outside the cluster, use ray://HEAD:10001 "
+            "with the cluster's Python and Ray."
+        ) from None
+
+
+async def put_up(order: Order, *, embedded: bool = False) -> Outcome:
+    current, build, notes = service.settings(), this_build(), []
+    config = order.config or (current.config if current else Config())
+    if current and order.config and current.embedded:
+        config = replace(config, state_dir=current.config.state_dir)
+    if current and config.state_dir != current.config.state_dir:
+        raise InvalidRequest("state_dir cannot change while the service is up. Run `raykernels down` first.")
+    newer = current and order.upgrade and current.build != build
+    if current and newer and _release(current.release) > _release(__version__):
+        notes.append(f"The cluster runs raykernels {current.release}, which is newer than this one, and keeps it.")
+        newer = False
+    running = current and (actors.find(CONTROLLER) or actors.find(RELAY))
+    if newer or not running:
+        if not (embedded or (current and current.embedded)) and (lacking := what_nodes_lack()):
+            ray.shutdown()
+            _connect(order.address, runtime_env=lacking)
+            brought = ["raykernels"] * ("py_modules" in lacking) + lacking.get("pip", {}).get("packages", [])
+            notes.append(f"Brought to the nodes through runtime_env: {', '.join(brought)}.")
+        # Somebody else may have been quicker.
+        current = service.settings()
+        if newer or not (current and actors.find(CONTROLLER)):
+            settings = (
+                replace(current, config=config, build=build) if current else Settings(config, "", build, embedded)
+            )
+            service.set_settings(replace(settings, release=__version__))
+            if newer:
+                await _kill([CONTROLLER, RELAY])
+                notes.append("Replaced the controller, the relay and the spares. Running kernels go on.")
+            await _create(build)
+            if current and order.config:  # preemptors and kernel actors outlive the controller, with the old config
+                await Lasting(CONTROLLER).call(ops.Configure(config))
+    elif current and order.config:
+        await Lasting(CONTROLLER).call(ops.Configure(config))
+        if config.relay != current.config.relay:
+            await _kill([RELAY])
+    if order.warm:
+        await Lasting(CONTROLLER).call(ops.Warm())
+    relay_endpoint = await Lasting(RELAY).call(ops.WhereIsRelay(actor=False))
+    return Outcome(relay_endpoint, config, notes)
+
+
+async def _create(build: str) -> None:
+    try:
+        await asyncio.wait_for(service.create(CONTROLLER, build).call(ops.Unused()), START_WITHIN)
+    except (RayError, RayKernelsError, asyncio.TimeoutError) as error:
+        await _clear()
+        if isinstance(error, RayKernelsError):
+            raise
+        needs = ", ".join(ray.get_runtime_context().runtime_env.get("pip", {}).get("packages", []))
+        lacking = f" The nodes lack {needs}, and pip could not bring them." if needs else ""
+        last = (str(error).strip().splitlines() or ["it took too long"])[-1][:300]
+        raise ClusterUnreachable(
+            f"The service could not start on the head: {last}{lacking} Install raykernels in the nodes' image."
+        ) from None
+
+
+async def _kill(names: list[str]) -> None:
+    doomed = {name: actor for name in names if (actor := actors.find(name))}
+    for actor in doomed.values():
+        ray.kill(actor)
+    while any(actors.find(name) == actor for name, actor in doomed.items()):
+        await asyncio.sleep(0.05)
+
+
+async def _clear() -> None:
+    service.set_settings(None)
+    await _kill([CONTROLLER, RELAY])
+    await _kill(actors.names())
+
+
+async def take_down(order: Order) -> Outcome:
+    if service.settings() is None:
+        return Outcome(notes=["The service was not up."])
+    if actors.find(CONTROLLER):
+        await Lasting(CONTROLLER).call(ops.ShutDown(order.force))
+    await _clear()
+    return Outcome()
+
+
+async def _obey(order: Order) -> Outcome:
+    _connect(order.address)
+    return await (take_down(order) if order.down else put_up(order))
+
+
+def main() -> None:
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # Ray prints
+    try:
+        outcome = asyncio.run(_obey(decode(sys.stdin.buffer.read(), Order)))
+    except RayKernelsError as error:
+        outcome = Outcome(failure=Failure.of(0, error))
+    with answers:
+        answers.write(encode(outcome))

@@ -1,0 +1,79 @@
+"""The controller's answers to kernel actors."""
+
+from __future__ import annotations
+
+import time
+
+from ...model import Report, State
+from ...net.rpc import handler
+from ...policy import admission, capacity, credentials
+from ...policy.capacity import shortfall
+from ...policy.queue import Ticket
+from ...units import format_size
+from ...wire import service as ops
+from ...wire.service import End, Room
+from .. import environments
+from .kernels import Kernels
+from .moves import Moves
+
+
+class Reports:
+    def __init__(self, kernels: Kernels, moves: Moves) -> None:
+        self._kernels, self._moves, self._records = kernels, moves, kernels.registry.records
+        self._relieved: dict[str, float] = {}
+
+    @handler
+    async def changed(self, op: ops.Changed) -> None:
+        self._kernels.observe(op.actor, op.status, *op.story)
+
+    @handler
+    async def resume(self, op: ops.Resume) -> Room:
+        record, placer = self._records[op.id], self._kernels.placer
+        node = placer.capacity.nodes[record.info.node_id or ""]
+        if not shortfall(record.request.resources, node.held.get(record.id, {})):
+            await self._kernels.refresh(record)  # we count more for it than it has
+        want = shortfall(record.request.resources, node.held.get(record.id, {}))
+        choice = await placer.room([node], record.id, want, [node.id] if op.refused else [], sparing=record.id)
+        if choice is None or record.state == State.dead:
+            node.promised[record.id] = (time.time() + 1, want)
+            ticket = Ticket(record.id, record.info.namespace, want, {"ray.io/node-id": node.id}, time.time())
+            return Room(False, reason=placer.shortage(ticket, pinned=True))
+        node.promised.pop(record.id, None)
+        placer.hold(node.id, record.id, record.request.resources)
+        return Room(True, choice.from_batch)
+
+    @handler
+    async def check_resize(self, op: ops.CheckResize) -> None:
+        old, config = self._records[op.id].request, self._kernels.config
+        if old.grant:
+            request = credentials.resized(old, op.resources, op.label_selector, old.grant, config)
+        else:
+            request = admission.resized(old, op.resources, op.label_selector, config)
+        await self._kernels.placer.check_feasible(request)
+
+    @handler
+    async def template(self, op: ops.TemplateFor) -> str:
+        environment = environments.environment_of(self._records[op.id].request)
+        return await self._kernels.pool.template(op.node_id, environment, check=True)
+
+    @handler
+    async def hibernate(self, op: ops.HibernateIdle) -> Report:
+        force = self._kernels.config.hibernation.force
+        return await self._moves.hibernate(self._records[op.id], force=force, if_idle=True)
+
+    @handler
+    async def pressure(self, op: ops.Pressure) -> None:
+        # One kernel goes at a time, and only on figures that were read after the last one had gone.
+        if time.monotonic() < self._relieved.get(op.node_id, 0):
+            return
+        self._relieved[op.node_id] = float("inf")
+        try:
+            kernels = await self._kernels.on_node(self._kernels.placer.capacity.nodes[op.node_id])
+            if victim := capacity.furthest_over(kernels, op.total):
+                reason = (
+                    f"its node ran short of memory ({format_size(op.used)} of {format_size(op.total)} in use), and it "
+                    f"used {format_size(victim.usage.memory)} with none reserved. Reserve some with memory= or --memory"
+                )
+                await self._kernels.end(self._records[victim.id], End(reason, expected=False))
+        finally:
+            self._relieved[op.node_id] = time.monotonic() + 0.2

@@ -1,0 +1,1 @@
+"""The checks of `raykernels doctor` that run on the cluster."""

@@ -1,0 +1,171 @@
+"""What one kernel may reach and use, from its request, its profile and the config."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+
+from ... import paths
+from ...errors import InvalidRequest, IsolationUnavailable
+from ...net.rpc import spawn
+from ...node import environment
+from ...node.inkernel import no_ray
+from ...node.linux import cgroups
+from ...node.linux.children import descendants_of
+from ...node.protocol import Claim, Limits, Ready, SandboxSpec
+from ...node.sandbox import disk, view
+from ...policy.admission import profile_of
+from ...units import format_size
+from ...wire.service import Assignment
+from ..private import drain
+
+MIN_MARGIN = 128 * 2**20
+_SECRET_FILES = ("RAY_AUTH_TOKEN_PATH", "RAY_TLS_SERVER_KEY")
+_RAY_FILES = ("RAY_AUTH_TOKEN_PATH", "RAY_TLS_*")
+
+
+@functools.cache
+def _raylet() -> dict[str, str]:
+    """Its flags."""
+    try:
+        arguments = psutil.Process(int(os.environ["RAY_RAYLET_PID"])).cmdline()
+    except (KeyError, psutil.Error):
+        return {}
+    return {name[2:]: value for name, _, value in (argument.partition("=") for argument in arguments)}
+
+
+class Confinement:
+    def __init__(self, assignment: Callable[[], Assignment]) -> None:
+        self._assignment = assignment
+        request, config = assignment().request, assignment().config
+        self.sandboxed = request.isolation in ("sandbox", "node")
+        self.whole_node = request.isolation == "node"
+        # Read once: a change of the config does not loosen a kernel that restarts.
+        self._profile = profile_of(request, config) if self.sandboxed else None
+        self.has_ray = self._profile is None or self._profile.ray
+        self.scratch = environment.scratch_for(config, request.namespace, sandboxed=not self.has_ray)
+        self._shm = 0
+        self._measuring: asyncio.Task[None] | None = None
+        self._measure_at = 0.0
+        self._least_stored: int | None = None
+        self._too_full: str | None = None
+
+    @property
+    def memory_limit(self) -> int:
+        """Zero if it has none."""
+        default = self._assignment().config.sandbox.memory if self.sandboxed and not self.whole_node else 0
+        return int(self._assignment().request.resources.get("memory", default))
+
+    def limits(self, *, saving: bool) -> Limits:
+        limit = self.memory_limit
+        # A save takes memory of its own, and the poll should come first otherwise.
+        margin = max(MIN_MARGIN, limit // 10) + (3 * limit if saving else 0)
+        # A cgroup charges the kernel for the pages of the object store that it is the first to touch.
+        margin += int(_raylet().get("object_store_memory", 0)) if self.has_ray and limit else 0
+        processes = self._assignment().config.sandbox.processes if self.sandboxed and not self.whole_node else 0
+        return Limits(limit, margin + self._shm, self.has_ray, processes) if limit or processes else Limits()
+
+    def _devices(self, gpu_ids: list[str]) -> tuple[str, ...]:
+        known = view.gpus() if gpu_ids or self.whole_node else {}
+        return tuple(dict.fromkeys(known[gpu] for gpu in (known if self.whole_node else gpu_ids) if gpu in known))
+
+    def grant(self, variables: dict[str, str], gpu_ids: list[str]) -> dict[str, str]:
+        """The variables that tell a kernel its grant, as it is seen from inside."""
+        if self.whole_node:
+            threads = environment.thread_variables(drain.usable_cpus())
+            return {name: count for name, count in threads.items() if name in variables}
+        if self.sandboxed and (devices := self._devices(gpu_ids)):  # CUDA numbers those that it can open
+            return {**variables, "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(len(devices))))}
+        return variables
+
+    def restrict(self, claim: Claim) -> Claim:
+        if not self.sandboxed:
+            return claim
+        cwd = claim.cwd and os.path.normpath(claim.cwd)
+        if cwd and not Path(cwd).is_relative_to(self.scratch):
+            raise InvalidRequest(f"A sandboxed kernel cannot start in {claim.cwd!r}. Name a folder in its scratch.")
+        ours = {name: value for name, value in claim.ours.items() if name != "RAYKERNELS_HOME"}
+        if not self.has_ray:
+            ours = {name: value for name, value in ours.items() if not name.startswith("RAY_")}
+            ours.pop("RAYKERNELS_RUNTIME_ENV", None)
+            ours["RAY_RUNTIME_ENV_HOOK"] = no_ray.HOOK
+        elif "RAY_AUTH_TOKEN_PATH" not in ours and (token := Path.home() / ".ray/auth_token").exists():
+            ours.setdefault("RAY_AUTH_TOKEN", token.read_text().strip())  # its HOME is another
+        return Claim(claim.scratch, cwd, ours, claim.theirs, claim.kernel_name, claim.moved)
+
+    def served(self, cwd: Path) -> Path:
+        """The folder that file calls start from. A runtime_env's working_dir is shared with other namespaces."""
+        return self.scratch if self.sandboxed and not cwd.is_relative_to(self.scratch) else cwd
+
+    def sandbox_spec(self, gpu_ids: list[str]) -> SandboxSpec | None:
+        if (profile := self._profile) is None:
+            return None
+        config, namespace = self._assignment().config, self._assignment().request.namespace
+        settings, session = config.sandbox, _raylet().get("temp_dir", "/tmp/ray")
+        readable: list[str] = []
+        writable: list[str] = []
+        for mount in (*settings.mounts, *profile.mounts):
+            path, _, mode = mount.partition(":")
+            (writable if mode == "rw" else readable).append(os.path.normpath(path.replace("{namespace}", namespace)))
+        try:
+            inodes = tuple(os.stat(path).st_ino for path in (str(self.scratch), *readable, *writable))
+        except OSError as error:
+            raise IsolationUnavailable(
+                f"The sandbox cannot mount {error.filename} on {self._assignment().info.host}: {error.strerror}. "
+                "Make it there, or change `mounts` in the cluster's config."
+            ) from None
+        hidden = [paths.home(), environment.scratch_root(config), config.state_dir, "/run/secrets", "/var/run/secrets"]
+        if profile.ray:
+            writable.append(session)
+            readable += environment.matching(os.environ, _RAY_FILES).values()
+        else:
+            hidden += [session, "~/.ray", *environment.matching(os.environ, _SECRET_FILES).values()]
+        self._shm = (self.memory_limit or cgroups.limit()) // 2
+        return SandboxSpec(
+            str(self.scratch),
+            settings.method,
+            profile.network or settings.network,
+            settings.block,
+            tuple(readable),
+            tuple(writable),
+            tuple(os.path.realpath(os.path.expanduser(path)) for path in hidden if path),
+            self._devices(gpu_ids),
+            profile.ray,
+            self._shm,
+            0 if self.whole_node else settings.processes,
+            int(settings.scratch),
+            inodes,
+        )
+
+    def excess(self, ready: Ready) -> str | None:
+        """Why a sandboxed kernel must end, if it has too many processes or has stored too much."""
+        if not self.sandboxed:
+            return None
+        if time.monotonic() > self._measure_at and (self._measuring is None or self._measuring.done()):
+            self._measuring = spawn(self._measure_disk(ready.home))
+        threads, most = 0, self._assignment().config.sandbox.processes
+        for pid in [] if self.whole_node else descendants_of(ready.nanny):
+            with contextlib.suppress(OSError):
+                threads += os.stat(f"/proc/{pid}/task").st_nlink - 2
+        if threads > most + 8:  # the few that hold its sandbox are not its own
+            return f"it ran {threads} processes and threads, and its limit is {most}"
+        return self._too_full
+
+    async def _measure_disk(self, home: str) -> None:
+        began, most = time.monotonic(), self._assignment().config.sandbox.scratch
+        stored = await asyncio.to_thread(disk.used, self.scratch, Path(home))
+        self._measure_at = time.monotonic() + max(1, 20 * (time.monotonic() - began))
+        # One that finds its scratch too full may run, for how else would it delete anything.
+        self._least_stored = min(stored, self._least_stored or stored)
+        if stored > max(most, self._least_stored + 2**20):
+            self._too_full = (
+                f"its scratch and temporary files grew to {format_size(stored)}, and their limit is "
+                f"{format_size(most)}. Start it again and delete some"
+            )

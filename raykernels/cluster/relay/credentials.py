@@ -1,0 +1,143 @@
+"""The relay's register of credentials. Only public keys are kept, so a copy of it lets nobody in."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from ... import paths
+from ...errors import AccessDenied, InvalidRequest
+from ...model import check_name
+from ...net.rpc import handler
+from ...wire.service import Principal
+from ...wire.users import Credential, Issue, ListCredentials, Revoke, WhoAmI
+
+log = logging.getLogger(__name__)
+_ANYONE = frozenset({"WhoAmI"})
+_GATEWAYS = _ANYONE | {"Issue", "ListCredentials", "Revoke"}
+_USERS = _ANYONE | {"Connect", "Wake", "Find", "ListKernels", "ListProfiles", "StopKernel", "OwnerExited", "Explain"}
+_USERS |= {"DetachKernel", "ResizeKernel", "HibernateKernel", "KernelHistory", "Offer"}
+_HINTS = {
+    **dict.fromkeys(["BlobSize", "PutBlob", "GetBlob"], "files on the head, as a runtime_env of one's own needs"),
+    **dict.fromkeys(["Diagnose", "ProbeShm"], "examining the cluster"),
+    **dict.fromkeys(["Issue", "ListCredentials", "Revoke"], "managing credentials"),
+}
+
+
+def check_allowed(name: str, principal: Principal) -> None:
+    """A list of what is allowed, so that a new operation is the administrator's until someone decides otherwise."""
+    if principal.grant and name not in (_USERS if principal.namespace else _GATEWAYS):
+        whose = "user's" if principal.namespace else "gateway's"
+        raise AccessDenied(f"A {whose} credential does not allow {_HINTS.get(name, name[:80])}. Ask the operator.")
+
+
+def id_of(key: bytes) -> str:
+    return hashlib.sha256(key).hexdigest()[:16]
+
+
+class Credentials:
+    def __init__(self, folder: Path, cut: Callable[[str], None], exited: Callable[[str], Awaitable[None]]) -> None:
+        """`cut` ends a credential's connections, and `exited` the kernels that it owns."""
+        self._folder, self._cut, self._exited = folder, cut, exited
+        self._known: dict[str, Credential] = {}
+        for file in folder.glob("*.json"):
+            try:
+                credential = msgspec.json.decode(file.read_bytes(), type=Credential)
+            except msgspec.DecodeError as error:
+                log.warning("%s is damaged, and lets nobody in: %s", file, error)
+                continue
+            if credential.version == 1:  # a later one may have limits that this release would not see
+                self._known[credential.id] = credential
+
+    def _valid(self, name: str) -> Credential | None:
+        found = self._known.get(name)
+        return None if not found or found.revoked or (found.expires and found.expires <= time.time()) else found
+
+    def admit(self, key: bytes) -> str | None:
+        found = self._valid(id_of(key))
+        return found.id if found and found.key.encode() == key else None
+
+    def principal(self, name: str) -> Principal | None:
+        found = self._valid(name)
+        return Principal(namespace=found.namespace, grant=found.grant) if found else None
+
+    def expire(self) -> None:
+        for credential in list(self._known.values()):
+            if credential.expires and credential.expires <= time.time():
+                self._cut(credential.id)
+                try:
+                    self._withdraw(credential, for_good=True)
+                except InvalidRequest as error:
+                    log.warning("%s", error)
+
+    def _put(self, name: str, credential: Credential | None) -> None:
+        """The disk comes first: what has been answered must hold after a restart."""
+        file = self._folder / f"{name}.json"
+        try:
+            paths.write_private(file, msgspec.json.encode(credential)) if credential else file.unlink(missing_ok=True)
+        except OSError as error:
+            raise InvalidRequest(f"The head could not write {file}: {error.strerror}. Mend that, and retry.") from None
+        if credential:
+            self._known[name] = credential
+        else:
+            self._known.pop(name, None)
+
+    def _withdraw(self, credential: Credential, *, for_good: bool) -> list[Credential]:
+        issued = [other for other in self._known.values() if other.issuer == credential.id]
+        for other in issued:
+            self._withdraw(other, for_good=True)
+        remembered = credential.hub_token and not for_good
+        self._put(credential.id, replace(credential, revoked=True) if remembered else None)
+        self._cut(credential.id)
+        return [credential, *issued]
+
+    def _managed_by(self, principal: Principal) -> dict[str, Credential]:
+        grant = principal.grant
+        return {name: each for name, each in self._known.items() if grant is None or each.issuer == grant.credential}
+
+    @handler
+    async def issue(self, op: Issue, principal: Principal) -> Credential:
+        wanted, issuer, now = op.credential, principal.grant and principal.grant.credential, time.time()
+        if issuer and (wanted.namespace is None or wanted.profiles is not None):
+            raise AccessDenied("A gateway may issue only a user's credential, with the profiles of their groups.")
+        if wanted.namespace is not None:
+            check_name(wanted.namespace, "The namespace")
+        if len(wanted.key) != 40 or not wanted.key.isascii():
+            raise InvalidRequest("A credential's key must be a public Curve key, as 40 characters of Z85.")
+        if op.lifetime is not None and not 0 < op.lifetime < 1e10:
+            raise InvalidRequest(f"A credential cannot last {op.lifetime:g}s. Leave that out for one that stays.")
+        name = id_of(wanted.key.encode())
+        old = self._known.get(name)
+        if old and (old.revoked or (old.issuer, old.namespace) != (issuer, wanted.namespace)):
+            raise AccessDenied("This credential has been revoked. Ask the cluster's operator.")
+        new = replace(wanted, version=1, id=name, label=wanted.label[:200], issuer=issuer, revoked=False)
+        new = replace(new, created=old.created if old else now, expires=op.lifetime and now + op.lifetime)
+        if new != old:
+            self._put(name, new)
+        return new
+
+    @handler
+    async def list_credentials(self, op: ListCredentials, principal: Principal) -> list[Credential]:
+        return sorted(self._managed_by(principal).values(), key=lambda credential: credential.created)
+
+    @handler
+    async def revoke(self, op: Revoke, principal: Principal) -> list[Credential]:
+        if (credential := self._managed_by(principal).get(op.id)) is None:
+            raise InvalidRequest(f"There is no credential {op.id[:64]!r}. See them with `raykernels token ls`.")
+        revoked = self._withdraw(credential, for_good=False)
+        if op.holder_exited:  # it is forgotten only afterwards, so that a gateway tries again if this is cut short
+            await self._exited(credential.id)
+            self._withdraw(credential, for_good=True)
+        return revoked
+
+    @handler
+    async def who_am_i(self, op: WhoAmI, principal: Principal) -> Credential | None:
+        if principal.grant and (found := self._valid(principal.grant.credential)) is None:
+            raise AccessDenied("This credential has been revoked. Ask the cluster's operator.")
+        return found if principal.grant else None

@@ -1,0 +1,43 @@
+"""The template actor: holds a fork server in one environment, which Ray has set up around it."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+
+from ...net.rpc import Dispatcher, handler
+from ...node import environment
+from ...node.spawn.template import Template
+from ...wire.service import Expect, Prepare
+from .. import service
+from ..actors import Served
+
+
+class TemplateActor(Served):
+    def __init__(self, preload: list[str], inherited: list[str], variables: dict[str, str], in_folder: bool) -> None:
+        self._preload, self._cwd = preload, os.getcwd() if in_folder else "/"
+        self._variables = {**variables, **environment.matching(os.environ, [*environment.INHERITED, *inherited])}
+        # Sandboxes are forked from it too. A kernel that may have the token gets it with its claim.
+        for name in environment.matching(self._variables, ["RAY_AUTH_*", "RAY_TLS_*", "RAY_REDIS_*", "REDIS_PASSWORD"]):
+            del self._variables[name]
+        if in_folder:
+            self._variables["RAYKERNELS_WORKING_DIR"] = self._cwd
+        service.leave_if_killed()
+        self._template: Template | None = None
+        self._lock = asyncio.Lock()
+        self.dispatcher = Dispatcher(self)
+
+    @handler
+    async def prepare(self, op: Prepare) -> str:
+        async with self._lock:
+            if self._template is None or not self._template.alive:
+                self._template = await asyncio.to_thread(
+                    Template, self._preload, op.prewarm_count, self._variables, self._cwd
+                )
+            self._template.keep_ahead(op.prewarm_count)
+            return self._template.socket
+
+    @handler
+    async def expect(self, op: Expect) -> None:
+        if self._template and self._template.alive:
+            self._template.expect()

@@ -1,0 +1,67 @@
+"""What raykernels does inside an IPython kernel: it answers `raykernels_request` on the shell channel.
+
+A request waits its turn behind cells, as any shell message does, but leaves no trace in the namespace, the
+history or the execution count. Templates import this module, so the work is imported when it is asked for.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from ...errors import RayKernelsError
+from .baseline import Baseline
+
+if TYPE_CHECKING:
+    from .transfer import Transfers
+
+REQUEST = "raykernels_request"
+REPLY = "raykernels_reply"
+
+Content = dict[str, Any]
+
+
+def install(kernel: Any) -> None:
+    """Call this once the kernel's folder, variables and import path are set."""
+    kernel.shell_handlers[REQUEST] = _Agent(kernel).answer
+
+
+class _Agent:
+    def __init__(self, kernel: Any) -> None:
+        self._kernel = kernel
+        self._baseline = Baseline(os.getcwd(), list(sys.path), dict(os.environ))
+
+    def answer(self, stream: Any, ident: Any, message: Content) -> None:
+        content = dict(message["content"])
+        try:
+            reply = {"status": "ok", **self._operation(content.pop("op", None), message["buffers"])(**content)}
+        except BaseException as error:  # Whoever asked is waiting, also after an interrupt.
+            text = str(error) if isinstance(error, RayKernelsError) else f"{type(error).__name__}: {error}"
+            reply = {"status": "error", "evalue": text}
+        buffers = reply.pop("buffers", None)
+        self._kernel.session.send(stream, REPLY, reply, message, ident, buffers=buffers)
+
+    def _operation(self, name: object, buffers: Sequence[memoryview]) -> Callable[..., Content]:
+        match name:
+            case "save" | "restore":
+                from .. import snapshot
+
+                return functools.partial(getattr(snapshot, name), self._kernel.shell, self._baseline)
+            case "gpu_used":
+                from .running import gpu_used
+
+                return lambda: {"used": gpu_used()}
+            case "push":
+                return functools.partial(self._transfers.push, buffers)
+            case "pull" | "piece" | "drop":
+                return getattr(self._transfers, name)
+        raise RayKernelsError(f"This kernel does not know the request {name!r}. Upgrade it with `raykernels up`.")
+
+    @functools.cached_property
+    def _transfers(self) -> Transfers:
+        from .transfer import Transfers
+
+        return Transfers(self._kernel.shell.user_ns)

@@ -1,0 +1,1 @@
+"""What we need from Linux: process trees, cgroups, mounts, limits and usage."""

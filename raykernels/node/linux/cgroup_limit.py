@@ -1,0 +1,131 @@
+"""Cgroups under a kernel's polled limits, for what grows faster than a poll. They are made below our own."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..protocol import Limits
+from . import children, mounts
+
+PREFIX = "raykernel-"
+_MEMORY_LIMITS = ("memory.limit_in_bytes", "memory.max")
+_STEP = 16 * 2**20
+
+
+def _own(controller: str) -> Path | None:
+    """This process's cgroup, if cgroups made in it would have that controller."""
+    with contextlib.suppress(OSError, ValueError):
+        lines = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
+        for mount in mounts.table():
+            for _, controllers, path in lines:
+                v1 = mount.filesystem == "cgroup" and controller in mount.options
+                v1 = v1 and controller in controllers.split(",")
+                if (v1 or (mount.filesystem == "cgroup2" and not controllers)) and ".." not in path.split("/"):
+                    folder = mount.point / Path(path).relative_to(mount.root)
+                    if v1 or controller in (folder / "cgroup.subtree_control").read_text().split():
+                        return folder if os.access(folder, os.W_OK) else None
+    return None
+
+
+def possible(controller: str) -> bool:
+    return _own(controller) is not None
+
+
+def _made(pattern: str) -> Iterator[Path]:
+    for parent in filter(None, {_own("memory"), _own("pids")}):
+        yield from parent.glob(pattern)
+
+
+def remove(name: str) -> None:
+    """Those of a nanny that was killed. Only an empty cgroup can be removed."""
+    for folder in _made(name):
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+
+
+def sweep() -> None:
+    """Those of nannies that were killed along with their actors."""
+    for folder in _made(f"{PREFIX}*"):
+        with contextlib.suppress(OSError):
+            if folder.stat().st_mtime < time.time() - 60:
+                folder.rmdir()
+
+
+def _numbers(folder: Path, *names: str) -> dict[str, int]:
+    """What these files hold, of those that this version of cgroups has."""
+    found = {}
+    for name in names:
+        with contextlib.suppress(OSError):
+            for line in (folder / name).read_text().splitlines():
+                key, _, number = line.rpartition(" ")
+                found[key or name] = int(number)
+    return found
+
+
+class CgroupLimit:
+    """A nanny's. Nothing is made until there is a limit, which comes after the kernel has started."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._groups: dict[str, Path] = {}
+        self._shared = 0
+        self.limits = Limits()
+
+    @property
+    def active(self) -> bool:
+        return "memory" in self._groups
+
+    def set(self, limits: Limits) -> None:
+        self.limits = limits
+        with contextlib.suppress(OSError):
+            if limits.processes and (folder := self._group("pids")):
+                (folder / "pids.max").write_text(str(limits.processes))
+        with contextlib.suppress(OSError):
+            if (limits.limit or self.active) and self._group("memory"):
+                self._write()
+
+    def _group(self, controller: str) -> Path | None:
+        if controller not in self._groups and (parent := _own(controller)):
+            (folder := parent / self._name).mkdir(exist_ok=True)
+            self._groups[controller] = folder
+            moved: set[int] = set()
+            while pids := set(children.descendants_of(os.getpid())) - moved:
+                for pid in pids:
+                    with contextlib.suppress(ProcessLookupError):
+                        (folder / "cgroup.procs").write_text(str(pid))
+                moved |= pids
+        return self._groups.get(controller)
+
+    def _write(self) -> None:
+        most = self.limits.limit + self.limits.margin + (self._shared if self.limits.frees_shared else 0)
+        for name, unlimited in zip(_MEMORY_LIMITS, ("-1", "max"), strict=True):
+            if (file := self._groups["memory"] / name).exists():
+                file.write_text(str(most) if self.limits.limit else unlimited)
+
+    def tripped(self) -> int:
+        """The bytes in use when the cgroup killed a process, if it has. Call it often: it also moves the limit.
+
+        A cgroup counts shared memory, which the kernel's limit does not, so it is raised by as much.
+        """
+        if not self.active or not self.limits.limit:
+            return 0
+        folder = self._groups["memory"]
+        if _numbers(folder, "memory.oom_control", "memory.events").get("oom_kill"):
+            peak = max(_numbers(folder, "memory.max_usage_in_bytes", "memory.peak").values(), default=0)
+            used = (peak or self.limits.limit + self.limits.margin) - self.limits.frees_shared * self._shared
+            return used if used > self.limits.limit else 0
+        shared = _numbers(folder, "memory.stat").get("shmem", 0)
+        if self.limits.frees_shared and abs(shared - self._shared) > _STEP:
+            self._shared = shared
+            with contextlib.suppress(OSError):
+                self._write()
+        return 0
+
+    def close(self) -> None:
+        while self._groups:
+            with contextlib.suppress(OSError):
+                self._groups.popitem()[1].rmdir()

@@ -1,0 +1,35 @@
+"""Which isolation this node can give."""
+
+from __future__ import annotations
+
+from msgspec.structs import replace
+
+from ...config import Sandbox
+from ...errors import IsolationUnavailable
+from ...model import SandboxInfo
+from .. import sandbox
+from ..linux import cgroup_limit
+from ..protocol import SandboxSpec
+
+_POLLED = "no cgroup can be made, so memory is polled: a burst can pass the limit, and shared memory is not counted"
+
+
+def completed(info: SandboxInfo, *, ray: bool = False) -> SandboxInfo:
+    """With the gaps that do not depend on the method."""
+    gaps = {"ray": "it holds Ray's token, and so controls the cluster"} if ray else {}
+    gaps |= {} if cgroup_limit.possible("memory") else {"memory": _POLLED}
+    return replace(info, gaps={**gaps, **info.gaps})
+
+
+def describe(settings: Sandbox) -> SandboxInfo:
+    """What a sandbox would be here. Raises IsolationUnavailable."""
+    return completed(sandbox.choose(settings.method).describe(SandboxSpec("", settings.method, settings.network)))
+
+
+def available(settings: Sandbox | None = None) -> dict[str, str | None]:
+    """Each level, with None if it can be given here, else the reason."""
+    try:
+        describe(settings or Sandbox())
+    except IsolationUnavailable as error:
+        return {"process": None, "sandbox": str(error), "node": str(error)}
+    return {"process": None, "sandbox": None, "node": None}

@@ -1,0 +1,265 @@
+"""What our actors ask of each other. No client may."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+from ..config import Config
+from ..model import Grant, KernelInfo, Report, Request, Resources
+from .calls import Op
+from .frames import Keys
+
+
+class Principal(Struct, frozen=True):
+    service: bool = False
+    """One of our actors."""
+    namespace: str | None = None
+    """The only one that it may touch."""
+    grant: Grant | None = None
+    """Set if it holds only a credential: a user's, or without a namespace a gateway's."""
+
+
+SERVICE = Principal(service=True)
+
+
+class Settings(Struct, frozen=True):
+    """What the service was put up with. Ray keeps it, so a new controller or relay finds it."""
+
+    config: Config
+    release: str
+    build: str
+    embedded: bool = False
+    state_dir: str | None = None
+
+
+class RelayEndpoint(Struct, frozen=True):
+    """Where the relay listens, and the keys to it."""
+
+    address: str
+    advertised: str
+    keys: Keys
+    cluster: str
+    """Ray's address, as the cluster knows it."""
+
+
+# Of the relay.
+
+
+class WhereIsRelay(Op[RelayEndpoint], frozen=True):
+    wire_name = "WhereIsRelay"
+    actor: bool
+    """Whether the keys are for a kernel actor, rather than for the administrator."""
+
+
+class DropActor(Op[None], frozen=True):
+    wire_name = "DropActor"
+    name: str
+
+
+# Of the controller.
+
+
+class Configure(Op[None], frozen=True):
+    wire_name = "Configure"
+    config: Config
+
+
+class HolderExited(Op[None], frozen=True):
+    """Every owner that used this credential has."""
+
+    wire_name = "HolderExited"
+    credential: str
+
+
+class Warm(Op[None], frozen=True):
+    """Returns when the spares are ready."""
+
+    wire_name = "Warm"
+
+
+class ShutDown(Op[None], frozen=True):
+    wire_name = "ShutDown"
+    force: bool
+
+
+class Unused(Op[float], frozen=True):
+    """For how long there has been no kernel to serve."""
+
+    wire_name = "Unused"
+
+
+class Status(Struct, frozen=True):
+    info: KernelInfo
+    holding: Resources
+
+
+class Changed(Op[None], frozen=True):
+    wire_name = "Changed"
+    actor: str
+    status: Status
+    story: list[str] = []
+
+
+class Room(Struct, frozen=True):
+    granted: bool
+    from_batch: bool = False
+    reason: str = ""
+
+
+class Resume(Op[Room], frozen=True):
+    """A parked kernel wants its resources back. `refused`: Ray did not grant what seemed free."""
+
+    wire_name = "Resume"
+    id: str
+    refused: bool
+
+
+class CheckResize(Op[None], frozen=True):
+    """Raises what a resize would raise at once."""
+
+    wire_name = "CheckResize"
+    id: str
+    resources: Resources
+    label_selector: dict[str, str] | None
+
+
+class TemplateFor(Op[str], frozen=True):
+    wire_name = "TemplateFor"
+    id: str
+    node_id: str
+
+
+class HibernateIdle(Op[Report], frozen=True):
+    wire_name = "HibernateIdle"
+    id: str
+
+
+class Pressure(Op[None], frozen=True):
+    wire_name = "Pressure"
+    node_id: str
+    used: int
+    total: int
+
+
+# Of a template actor.
+
+
+class Prepare(Op[str], frozen=True, rename={"prewarm_count": "blanks"}):
+    """Returns the fork server's socket, once it serves."""
+
+    wire_name = "Prepare"
+    prewarm_count: int
+
+
+class Expect(Op[None], frozen=True):
+    """A kernel is on its way, for which a prewarmed kernel should be forked ahead whatever the size of the pool."""
+
+    wire_name = "Expect"
+
+
+# Of a kernel actor.
+
+
+class Assignment(Struct, frozen=True):
+    """Everything about a kernel that its actor is told."""
+
+    info: KernelInfo
+    request: Request
+    config: Config
+    owner: str | None
+
+
+class Inspect(Op[Status | None], frozen=True):
+    """None from a spare."""
+
+    wire_name = "Inspect"
+
+
+class Join(Op[None], frozen=True, rename={"relay_endpoint": "door"}):
+    """A new actor's first call. It returns once the relay can be reached."""
+
+    wire_name = "Join"
+    relay_endpoint: RelayEndpoint
+
+
+class StandBy(Op[None], frozen=True):
+    """A spare gets ready for a kernel from this template."""
+
+    wire_name = "StandBy"
+    template: str
+
+
+class Claim(Op[Status | None], frozen=True, rename={"assignment": "seat"}):
+    """None if the resources were not to be had; the actor is then still a spare."""
+
+    wire_name = "Claim"
+    assignment: Assignment
+    template: str
+    from_batch: bool
+    group: str | None
+    restoring: bool
+    split: bool = False
+    """Exchange `group` for one of each kind, so that the CPUs can be parked. Others may get in between."""
+
+
+class Update(Op[None], frozen=True, rename={"assignment": "seat"}):
+    wire_name = "Update"
+    assignment: Assignment
+
+
+class ResizeHere(Op[bool], frozen=True):
+    wire_name = "ResizeHere"
+    request: Request
+    from_batch: bool
+
+
+class CanResizeHere(Op[bool], frozen=True):
+    wire_name = "CanResizeHere"
+    request: Request
+
+
+class Park(Op[Status], frozen=True):
+    wire_name = "Park"
+
+
+class Freeze(Op[Report], frozen=True):
+    """Hold new cells, and store the variables. `if_idle` gives up rather than make a user wait."""
+
+    wire_name = "Freeze"
+    force: bool
+    if_idle: bool = False
+
+
+class Thaw(Op[None], frozen=True):
+    wire_name = "Thaw"
+
+
+class HandOver(Op[list[str]], frozen=True):
+    """Store the link's state. Returns the clients that have unread output or waiting cells."""
+
+    wire_name = "HandOver"
+    if_idle: bool = False
+
+
+class Restore(Op[dict[str, str]], frozen=True):
+    """Start the process from the stored variables. Returns those that did not come back."""
+
+    wire_name = "Restore"
+
+
+class TakeOver(Op[Status], frozen=True):
+    wire_name = "TakeOver"
+    notice: str | None = None
+
+
+class Retire(Op[None], frozen=True):
+    """Free everything without a word to the clients: the kernel lives on elsewhere."""
+
+    wire_name = "Retire"
+
+
+class End(Op[None], frozen=True):
+    wire_name = "End"
+    reason: str
+    expected: bool = True
+    after_cells: bool = False
