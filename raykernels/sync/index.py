@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from .. import logs
 from ..errors import RayKernelsError
 from ..node.linux import mounts
 from ..wire.files import FOLDER, OTHER, Changes, Stamp
@@ -42,9 +43,10 @@ class _Part:
 
 
 class Index:
-    """With no `rules` it reads the folder's own ignore files.
+    """The stamps of a folder's files, and the reasons why others are left out.
 
-    `share` is that of `policy.sync.admit`. `withheld` is a path that is left out whatever the rules say.
+    With no `rules` it reads the folder's own ignore files.
+    `share` is that of `rules.admit`. `withheld` is a path that is left out whatever the rules say.
     """
 
     def __init__(
@@ -83,7 +85,7 @@ class Index:
         return path.partition("/")[0] not in self._crowded and self.accepts(path, is_folder)
 
     def stirred(self) -> bool:
-        """False only if `refresh` would find nothing. It never waits."""
+        """Return False only if `refresh` would find nothing. It never waits."""
         if not self._lock.acquire(blocking=False):
             return True
         try:
@@ -96,7 +98,7 @@ class Index:
             self._lock.release()
 
     def refresh(self) -> Changes:
-        """What differs from the last time. It blocks, so run it in a thread."""
+        """Return what has changed since the last call. It blocks, so run it in a thread."""
         try:
             with self._lock:
                 if self._closed:
@@ -126,7 +128,7 @@ class Index:
         if sys.platform == "linux":
             import inotify_simple
 
-            with contextlib.suppress(OSError):  # each user has only so many
+            with logs.ignoring("use inotify", OSError):  # each user has only so many instances
                 self._inotify = inotify_simple.INotify()
             mount = mounts.holding(Path(os.path.realpath(self._folder.path)))
             self._remote = mount is not None and mount.filesystem.startswith(_REMOTE)

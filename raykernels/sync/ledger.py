@@ -46,7 +46,10 @@ def place_of(folder: Path) -> str:
 
 
 class Ledger:
-    """Losing it loses no file: those that differ are then kept as if both sides had changed them."""
+    """The stamps that each path had on both sides when they last agreed.
+
+    Losing the ledger loses no file: those that differ are then kept as if both sides had changed them.
+    """
 
     def __init__(self, folder: Path, mirror: str) -> None:
         self.entries: dict[str, Agreed] = {}

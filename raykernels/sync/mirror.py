@@ -1,4 +1,8 @@
-"""When a folder and its mirror on one node are reconciled: before each cell, and as the kernel writes."""
+"""The client's end of a mirror. It decides when a local folder and its copy on one node are reconciled.
+
+A push sends local changes, and runs before each cell. A pull fetches the kernel's changes, and runs in the
+background whenever the node reports some. "Here" is always the user's machine, and "there" is the node.
+"""
 
 from __future__ import annotations
 
@@ -7,17 +11,15 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import Coroutine, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from .. import paths
+from .. import logs, paths
 from ..errors import KernelDied, RayKernelsError
-from ..net.rpc import Remote, spawn
-from ..net.tasks import within
+from ..net.rpc import Remote
+from ..net.tasks import TaskGroup, within
 from ..units import format_duration, format_size
 from ..wire import files as wire
-from ..wire.calls import R
 from ..wire.files import FOLDER, PIECE, Changes, Stamp
 from . import rules as sync
 from .folder import Folder
@@ -40,18 +42,20 @@ _STILL_WRITING = 30.0
 
 
 class Mirror:
+    """Keeps `folder` and its copy at `root` on the node alike. `name` tells that copy from those on other nodes."""
+
     def __init__(self, remote: Remote, folder: Path, root: str, name: str, limits: Limits, notices: Notices) -> None:
         self._remote, self._limits, self._notices = remote, limits, notices
         self._watch = os.urandom(8).hex()
         self._index = Index(Folder(folder), limits, share=SHARE, withheld=_within(paths.home(), folder))
-        self._here, self._there = Side(Here(Folder(folder))), Side(remote, root, patience=2 * STALL)
+        self._here, self._there = Side(Here(Folder(folder))), Side(remote, root, timeout=2 * STALL)
         self._ledger = Ledger(folder, name)
         self._reconciler = Reconciler(self._here, self._there, self._ledger, name, limits, notices)
         self._rules: Rules | None = None
-        """Those that the node is watching by. None until it is, and after a failure."""
+        """The ignore rules that the node watches by. It is None until the node watches, and after a failure."""
         self._outgoing: set[str] = set()
         self._incoming: dict[str, float] = {}
-        """With the time at which each was first heard of."""
+        """The paths that the kernel has changed, each with the time at which the node first reported it."""
         self._on_node: set[str] = set()
         self._too_large: dict[str, str] = {}
         self._listing: bytes | None = None
@@ -60,7 +64,7 @@ class Mirror:
         self._pushing, self._pulling, self._hearing = asyncio.Lock(), asyncio.Lock(), asyncio.Lock()
         self._hurry = asyncio.Event()
         self._closing = self._died = self._resting = False
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self._tasks = TaskGroup()
         self._waiting: asyncio.Task[None] | None = None
         self._pushes: set[asyncio.Task[None]] = set()
         self._following: asyncio.Task[None] | None = None
@@ -94,7 +98,7 @@ class Mirror:
 
         await self.before_cell()
         if self._rules and not self._closing:
-            await self._while_moving(self._spawn(pull()), STALL)
+            await self._while_moving(self._tasks.spawn(pull()), STALL)
 
     async def close(self) -> None:
         """Fetch what is left, then stop."""
@@ -109,23 +113,16 @@ class Mirror:
                     "and the next kernel there for this folder fetches it."
                 )
         finally:
-            await asyncio.gather(*self.stop(), return_exceptions=True)
+            self.stop()
+            await self._tasks.close()
 
-    def stop(self) -> list[asyncio.Task[None]]:
+    def stop(self) -> None:
         self._closing = True
         self._index.close()
-        for task in self._tasks:
-            task.cancel()
-        return list(self._tasks)
-
-    def _spawn(self, work: Coroutine[Any, Any, R]) -> asyncio.Task[R]:
-        task = spawn(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
+        self._tasks.cancel()
 
     def _start_push(self) -> asyncio.Task[None]:
-        task = self._spawn(self._push())
+        task = self._tasks.spawn(self._push())
         self._pushes.add(task)
         task.add_done_callback(self._pushes.discard)
         return task
@@ -141,7 +138,7 @@ class Mirror:
 
     @contextlib.contextmanager
     def _surviving(self) -> Iterator[None]:
-        """After a failure both sides are listed afresh, so nothing that was due is forgotten."""
+        """Turn a failure into a notice. Both sides are then listed afresh, so nothing that was due is forgotten."""
         try:
             yield
         except KernelDied:
@@ -162,7 +159,7 @@ class Mirror:
                     await self._list_both()
                 self._died = False
                 if self._following is None or self._following.done():
-                    self._following = self._spawn(self._follow())
+                    self._following = self._tasks.spawn(self._follow())
                 due = set(self._outgoing)
                 large = await self._reconciler.settle(due)
                 self._outgoing -= due
@@ -254,19 +251,19 @@ class Mirror:
                 else:
                     rest = 0
             if last:
-                with contextlib.suppress(RayKernelsError):
+                with logs.ignoring("end the watch on the node", RayKernelsError):
                     await self._there.call(wire.FilesUnwatch(self._watch))
                 return
             if self._closing:
                 self._hurry.set()
 
     async def _wait(self) -> None:
-        """Until the node has changes, or there is reason to ask it. The call stays out: an idle link is silent."""
+        """Wait until the node has changes, or there is reason to ask it. One call stays open, so nothing polls."""
         if self._hurry.is_set():
             return
         if self._waiting is None:
-            self._waiting = self._spawn(self._remote.call(wire.FilesWait(self._watch)))
-        hurried = self._spawn(self._hurry.wait())
+            self._waiting = self._tasks.spawn(self._remote.call(wire.FilesWait(self._watch)))
+        hurried = self._tasks.spawn(self._hurry.wait())
         await asyncio.wait([self._waiting, hurried], return_when=asyncio.FIRST_COMPLETED)
         hurried.cancel()
         if self._waiting.done():
@@ -274,7 +271,7 @@ class Mirror:
             waiting.result()
 
     async def _pull(self, everything: bool) -> bool:
-        """Returns whether the kernel had changed anything."""
+        """Fetch the kernel's changes, and return whether there were any."""
         async with self._pulling:
             async with self._hearing:
                 self._heard(changes := await self._changes())
@@ -294,7 +291,7 @@ def _within(inner: Path, folder: Path) -> str | None:
 
 
 def _fitting(rules: Rules) -> dict[str, str]:
-    """As many ignore files as one call holds, the outermost first."""
+    """Return as many ignore files as one call holds, the outermost first."""
     texts, room = {}, PIECE
     for path in sorted(rules.texts, key=lambda path: path.count("/")):
         if (room := room - len(path) - len(rules.texts[path])) >= 0:

@@ -1,4 +1,4 @@
-"""Making given paths alike in a folder and its mirror, by the steps that `policy.sync` decides."""
+"""Making given paths alike in a folder and its mirror, by the steps that `rules.decide` chooses."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class _Pass:
 
 
 class Reconciler:
-    """It looks at both sides itself before it acts, so the paths it is given need only be suspects."""
+    """Makes paths alike on both sides. It looks before it acts, so it may be given paths that have not changed."""
 
     def __init__(self, here: Side, there: Side, ledger: Ledger, tag: str, limits: Limits, notices: Notices) -> None:
         self.unwitnessed: set[str] = set()
@@ -62,7 +62,7 @@ class Reconciler:
         self._trashed_outputs: collections.deque[tuple[str, int]] = collections.deque()
 
     async def settle(self, paths: Iterable[str]) -> dict[str, str]:
-        """Returns the local files that are too large to send, with the reason."""
+        """Reconcile `paths`, and return the local files that are too large to send, with the reason."""
         run = _Pass(again=set(paths))
         self.failed -= run.again
         for _ in range(_ATTEMPTS):
@@ -78,7 +78,7 @@ class Reconciler:
         return run.not_sent
 
     async def _batch(self, paths: list[str], run: _Pass) -> list[str]:
-        """Returns the paths that there was no room for."""
+        """Reconcile as many of `paths` as fit in one batch, and return the rest."""
         for path in paths:
             run.problems.pop(path, None)
         here, there = await asyncio.gather(self._here.look(paths), self._there.look(paths))

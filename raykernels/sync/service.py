@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import fcntl
 import os
 import posixpath
 from pathlib import Path
 from typing import Any
 
+from .. import logs
 from ..errors import InvalidRequest, RayKernelsError
 from ..net.rpc import handler
-from ..net.tasks import within
+from ..net.tasks import limited, within
 from ..wire import files as wire
 from ..wire.files import PIECE, Changes, Opened, Outcome, Stamp
 from .folder import Folder, identity
@@ -24,9 +24,11 @@ _MAX_LIMITS = Limits(10**6, 2**62, 2**62)
 
 
 class FileService:
+    """Answers a client's calls about the files of one kernel."""
+
     def __init__(self, scratch: Path) -> None:
         self.cwd: Path | None = None
-        """Where the kernel started. With scratch, it is all that these calls can reach."""
+        """The folder in which the kernel started. The calls reach nothing but this folder and scratch."""
         self.may_share = True
         """False for a sandboxed kernel: a path that its owner names is then never opened."""
         self._scratch = scratch
@@ -41,8 +43,8 @@ class FileService:
     async def open(self, op: wire.FilesOpen) -> Opened:
         if self.may_share:
             # The path may lead to a network mount that no longer answers.
-            with contextlib.suppress(asyncio.TimeoutError):
-                if await asyncio.wait_for(asyncio.to_thread(_is_shared, op), 5):
+            with logs.ignoring(f"look for {op.folder} on this node", asyncio.TimeoutError):
+                if await limited(5, asyncio.to_thread(_is_shared, op)):
                     return Opened(op.folder)
         return await asyncio.to_thread(self._open_mirror, op.place)
 

@@ -1,4 +1,4 @@
-"""Copying files from one side to the other, whichever is which."""
+"""Copying files between the user's machine and a node. The same code serves both directions."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from ..errors import ClusterUnreachable
 from ..net.rpc import Remote
+from ..net.tasks import limited
 from ..units import format_duration
 from ..wire import files as wire
 from ..wire.calls import Op, R
@@ -39,16 +40,18 @@ class Here:
 
 
 class Side:
-    def __init__(self, remote: Remote, root: str = "", patience: float | None = None) -> None:
-        self.remote, self.root, self._patience = remote, root, patience
+    """A folder on either machine. It splits long requests into calls that fit the link."""
+
+    def __init__(self, remote: Remote, root: str = "", timeout: float | None = None) -> None:
+        self.remote, self.root, self._timeout = remote, root, timeout
         self.answered = 0.0
-        """When it last did."""
+        """The time of this side's last answer."""
 
     async def call(self, op: Op[R]) -> R:
         try:
-            answer = await asyncio.wait_for(self.remote.call(op), self._patience)
+            answer = await limited(self._timeout, self.remote.call(op))
         except asyncio.TimeoutError:
-            raise ClusterUnreachable(f"The node did not answer in {format_duration(self._patience or 0)}.") from None
+            raise ClusterUnreachable(f"The node did not answer in {format_duration(self._timeout or 0)}.") from None
         self.answered = time.monotonic()
         return answer
 
@@ -66,6 +69,8 @@ class Side:
 
 
 class Job(NamedTuple):
+    """One file to copy: its path and stamp, the path of the copy, and the stamp of what the copy replaces."""
+
     source: str
     target: str
     stamp: Stamp
@@ -81,7 +86,10 @@ class Copied(NamedTuple):
 
 
 class Copier:
-    """`tag` keeps the drafts of this copier apart from those of others that write to the same place."""
+    """Copies files in one direction. A large file is written to a draft beside its target, and then renamed.
+
+    `tag` keeps the drafts of this copier apart from those of others that write to the same place.
+    """
 
     def __init__(self, source: Side, target: Side, tag: str, progress: Callable[[int], None] | None = None) -> None:
         self._source, self._target, self._tag = source, target, tag
