@@ -28,11 +28,11 @@ HOST_AND_PORT = r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):\d{1,5}"
 
 
 class Seconds(float):
-    """Written as a number or as `15m`."""
+    """A duration, written as a number or as `15m`."""
 
 
 class Bytes(int):
-    """Written as a number or as `4Gi`."""
+    """A size, written as a number or as `4Gi`."""
 
 
 class Amounts(dict[str, float]):
@@ -40,12 +40,12 @@ class Amounts(dict[str, float]):
 
 
 class Section(Struct, frozen=True, kw_only=True):
-    """`parse` refuses a key that it does not know. Decoding ignores one, since a later release may have sent it."""
+    """A table of the config. `parse` refuses unknown keys. Decoding ignores them, as a later release may send some."""
 
 
 class Relay(Section, frozen=True):
     port: Annotated[int, Meta(ge=1, le=65535)] | None = None
-    """By default 10070 if it is free, else any."""
+    """The port to listen on. By default it is 10070 if that is free, else any."""
     host: str | None = None
     """The interface to listen on. By default all of them, or loopback where Ray itself is on loopback."""
     advertise: str | None = None
@@ -54,7 +54,7 @@ class Relay(Section, frozen=True):
 
 class Pool(Section, frozen=True):
     spares: Annotated[int, Meta(ge=0, le=200)] = 2
-    """Actors and kernels started ahead, on each warm node."""
+    """How many spare actors and prewarmed kernels each warm node keeps."""
     nodes: Count = 4
     """How many nodes are kept warm on a cluster that does not autoscale."""
     linger: Seconds = Seconds(600)
@@ -76,7 +76,7 @@ class Hibernation(Section, frozen=True):
 class Preemption(Section, frozen=True):
     enabled: bool = True
     default: Literal["never", "pause", "evict"] | None = None
-    """For jobs that do not set RAYKERNELS_PREEMPT. Unset, plain CPU tasks may be paused, and nothing else."""
+    """The policy for jobs that do not set RAYKERNELS_PREEMPT. If unset, only plain CPU tasks may be paused."""
     max_pause: Seconds = Seconds(2)
 
 
@@ -89,7 +89,7 @@ class Sandbox(Section, frozen=True):
     memory: Bytes = Bytes(4 * 2**30)
     """The limit of a sandboxed kernel that asks for no memory."""
     processes: Annotated[int, Meta(ge=64)] = 1024
-    """Threads count."""
+    """The most processes and threads that a sandbox may have."""
     scratch: Bytes = Bytes(20 * 2**30)
 
     def __post_init__(self) -> None:
@@ -115,23 +115,23 @@ class Profile(Section, frozen=True):
     mounts: tuple[Mount, ...] = ()
     network: Network | None = None
     ray: bool = False
-    """Its sandboxed kernels get Ray's token, and so the whole cluster."""
+    """Whether this profile's sandboxed kernels get Ray's token, and so control of the whole cluster."""
 
 
 class Users(Section, frozen=True):
-    """For those who hold only a credential."""
+    """The settings for users who have only a credential, and not Ray's token."""
 
     isolation: Isolation = "sandbox"
     profiles: tuple[str, ...] | None = None
-    """Open to every holder; the first is the default. Unset, all that no group lists and that isolate no less."""
+    """The profiles open to every user, default first. If unset, all that no group lists and that isolate no less."""
     max_kernels: Count = 50
-    """In one namespace. Unlike a quota it counts hibernated ones, which take up the head's disk."""
+    """The most kernels in one namespace. Unlike a quota it counts hibernated ones, which take up the head's disk."""
 
 
 class Group(Section, frozen=True):
     profiles: tuple[str, ...] = ()
     quota: Quota | None = None
-    """For each member."""
+    """The quota that each member gets."""
 
 
 class Config(Section, frozen=True):
@@ -154,20 +154,20 @@ class Config(Section, frozen=True):
     preemption: Preemption = Preemption()
     sandbox: Sandbox = Sandbox()
     quotas: dict[str, Quota] = {}
-    """By namespace; `default` is for those not named."""
+    """The quota of each namespace. `default` applies to those that are not named."""
     profiles: dict[str, Profile] = {}
     users: Users = Users()
     groups: dict[str, Group] = {}
 
     def quota(self, request: Request) -> Quota:
-        """The namespace's own; else that of the holder's first group that has one; else the default."""
+        """Return the namespace's own quota, else that of the user's first group that has one, else the default."""
         joined = request.grant.groups if request.grant else ()
         of_groups = (group.quota for name, group in self.groups.items() if name in joined and group.quota)
         return self.quotas.get(request.namespace) or next(of_groups, None) or self.quotas.get("default") or Quota()
 
 
 def decode_value(kind: type, value: object) -> object:
-    """msgspec's hook for the types above."""
+    """Decode a Seconds, Bytes or Amounts value. This is msgspec's `dec_hook`."""
     if kind is Seconds:
         return Seconds(parse_duration(value, "the value"))
     if kind is Bytes:
@@ -223,7 +223,7 @@ def load(path: Path) -> Config:
 
 
 def _check_words(data: object, kind: inspect.Type, source: str, place: str) -> None:
-    """Keys and choices. A value of the wrong type is left to `_convert`."""
+    """Refuse unknown keys and unknown choices. A value of the wrong type is left to `_convert`."""
     if isinstance(kind, inspect.UnionType):
         for option in kind.types:
             _check_words(data, option, source, place)

@@ -56,7 +56,7 @@ def report_text(report: Report) -> str:
 
 
 def result_html(result: Ran) -> str:
-    """A cell and its outputs. What the kernel sent as HTML or script is not passed on: its plain text is shown."""
+    """Draw a cell and its outputs. HTML or script from the kernel is not passed on: its plain text is shown."""
     return box_html(_outcome(result), "".join([_block(_plain(result.code), "#8882"), *map(_output, result.outputs)]))
 
 
@@ -67,7 +67,7 @@ def result_text(result: Ran) -> str:
 
 
 def output_text(output: dict[str, Any]) -> str:
-    """An nbformat output's text, with its colours. One that has no text is named by its types."""
+    """Return an nbformat output's text, with its colours. An output that has no text is named by its types."""
     if output["output_type"] == "stream":
         return str(output.get("text", ""))
     if output["output_type"] == "error":
@@ -90,8 +90,8 @@ def _output(output: dict[str, Any]) -> str:
     for kind in ("image/png", "image/jpeg"):
         if isinstance(data.get(kind), str):
             return f'<img src="data:{kind};base64,{escape(data[kind])}" style="display:block;max-width:100%">'
-    alarming = output["output_type"] == "error" or output.get("name") == "stderr"
-    return _block(_plain(output_text(output)), "#e5534b22" if alarming else "none")
+    is_error = output["output_type"] == "error" or output.get("name") == "stderr"
+    return _block(_plain(output_text(output)), "#e5534b22" if is_error else "none")
 
 
 def _outcome(result: Ran) -> str:
@@ -100,7 +100,7 @@ def _outcome(result: Ran) -> str:
 
 
 def _plain(text: str) -> str:
-    """Without colours, what a progress bar has overwritten, or the middle of a flood."""
+    """Strip colours, text that a progress bar has overwritten, and the middle of a very long text."""
     text = "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in _ESCAPES.sub("", text).split("\n"))
     if (extra := len(text) - _MOST_TEXT) > 0:
         return f"{text[: _MOST_TEXT // 2]}\n… {extra:,} more characters …\n{text[-_MOST_TEXT // 2 :]}"

@@ -17,7 +17,7 @@ _STATE_COLOURS = {"idle": "#2da44e", "busy": "#e08600", "parked": "#3b8eea", "de
 
 
 def table_html(title: str, headers: Sequence[str], rows: Rows) -> str:
-    """A titled table. Every value is shown as text; the title and the headers may be empty."""
+    """Draw a table as HTML. Every value is shown as text; the title and the headers may be empty."""
     head = [_row("th", headers)] if headers else []
     body = "".join([*head, *(_row("td", row) for row in rows)])
     table = f'<table style="border-collapse:collapse;margin:0;table-layout:auto;color:inherit">{body}</table>'

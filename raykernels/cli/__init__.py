@@ -18,8 +18,8 @@ _MODULES = {
     "doctor": ["doctor"],
     "users": ["token", "login", "gateway"],
 }
-_HOMES = {command: module for module, commands in _MODULES.items() for command in commands}
-_OTHER_WORDS = {"list": "ls", "ps": "ls", "status": "ls", "kill": "stop", "rm": "stop", "close": "stop"}
+_MODULE_OF = {command: module for module, commands in _MODULES.items() for command in commands}
+_SUGGESTIONS = {"list": "ls", "ps": "ls", "status": "ls", "kill": "stop", "rm": "stop", "close": "stop"}
 PLUGINS = "raykernels.commands"
 """The entry-point group through which a plugin adds a command."""
 
@@ -32,13 +32,13 @@ def _plugins() -> dict[str, Any]:
 
 class Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return [*_HOMES, *_plugins()]
+        return [*_MODULE_OF, *_plugins()]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> Any:
-        if cmd_name in _HOMES:
-            return getattr(importlib.import_module(f".{_HOMES[cmd_name]}", __name__), cmd_name)
-        if cmd_name in _OTHER_WORDS and not ctx.resilient_parsing:
-            ctx.fail(f"No such command {cmd_name!r}. Did you mean {_OTHER_WORDS[cmd_name]!r}?")
+        if cmd_name in _MODULE_OF:
+            return getattr(importlib.import_module(f".{_MODULE_OF[cmd_name]}", __name__), cmd_name)
+        if cmd_name in _SUGGESTIONS and not ctx.resilient_parsing:
+            ctx.fail(f"No such command {cmd_name!r}. Did you mean {_SUGGESTIONS[cmd_name]!r}?")
         return plugin.load() if (plugin := _plugins().get(cmd_name)) else None
 
     def invoke(self, ctx: click.Context) -> Any:

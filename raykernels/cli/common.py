@@ -1,4 +1,4 @@
-"""What the commands share."""
+"""The options and the JSON output that the commands share."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`raykernels doctor`."""
+"""The command `raykernels doctor`."""
 
 from __future__ import annotations
 

@@ -107,17 +107,17 @@ def _console(kernel: Kernel) -> None:
         try:
             return codeop.compile_command(code) is None
         except (SyntaxError, ValueError, OverflowError):
-            return False  # a magic, another language, or the kernel's to complain about
+            return False  # It may be a magic or another language. If it is wrong, the kernel says so.
 
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401
-    talk = sys.stdin.isatty()
-    if talk:
+    interactive = sys.stdin.isatty()
+    if interactive:
         click.echo(f"Attached to {kernel.name}. Ctrl-D leaves it running.")
     lines: list[str] = []
     while True:
         try:
-            lines.append(input(("... " if lines else ">>> ") if talk else ""))
+            lines.append(input(("... " if lines else ">>> ") if interactive else ""))
             if not incomplete(code := "\n".join(lines)):
                 lines = []
                 if code.strip() in ("exit", "quit", "exit()", "quit()"):
@@ -133,8 +133,8 @@ def _console(kernel: Kernel) -> None:
 
 
 def _show(output: dict[str, Any]) -> None:
-    alarming = output["output_type"] == "error" or output.get("name") == "stderr"
-    click.echo(display.output_text(output), nl=output["output_type"] != "stream", err=alarming)
+    is_error = output["output_type"] == "error" or output.get("name") == "stderr"
+    click.echo(display.output_text(output), nl=output["output_type"] != "stream", err=is_error)
 
 
 def _show_code(count: int | None, code: str) -> None:
@@ -185,7 +185,7 @@ def logs(name: str, follow: bool, namespace: str | None, cluster: str | None, as
 @cluster_option
 @json_option
 def explain(name: str, namespace: str | None, cluster: str | None, as_json: bool) -> None:
-    """Tell a kernel's story: where it ran, how long it waited and for what, and who made room."""
+    """Show a kernel's history: where it ran, how long it waited and for what, and which work made room for it."""
     endpoint = clusters.find(cluster)
     info = api.look_up(endpoint, name, namespace, dead=True)
     story = relay.ask(endpoint, ops.Explain(info.id))

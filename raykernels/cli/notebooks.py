@@ -16,7 +16,7 @@ from ..jupyter import options
 from .common import json_option, print_json
 
 
-def _need(module: str) -> None:
+def _require_module(module: str) -> None:
     if not find_spec(module):
         raise InvalidRequest(f"This needs {module}, which is not installed. Run `pip install {module}`.")
 
@@ -56,7 +56,7 @@ def install(
 @options.launch_options
 @click.argument("others", nargs=-1, type=click.UNPROCESSED)
 def launch(connection_file: str, others: tuple[str, ...], **values: Any) -> None:
-    """Stand in for a kernel on this machine. This is what a kernelspec runs."""
+    """Act as a local kernel that forwards to one on the cluster. This is what a kernelspec runs."""
     from ..jupyter import launcher
 
     # Clients add what they would give ipykernel: --debug, or --SomeClass.setting=value.
@@ -73,7 +73,7 @@ def launch(connection_file: str, others: tuple[str, ...], **values: Any) -> None
 @json_option
 def run(notebook: Path, output: Path | None, allow_errors: bool, as_json: bool, **values: Any) -> None:
     """Run a notebook on a Ray kernel, in the notebook's folder."""
-    _need("nbclient")
+    _require_module("nbclient")
     from ..jupyter import runner
 
     arguments = options.to_arguments(values)
@@ -89,7 +89,7 @@ def run(notebook: Path, output: Path | None, allow_errors: bool, as_json: bool, 
 @click.argument("lab_arguments", nargs=-1, type=click.UNPROCESSED)
 def lab(lab_arguments: tuple[str, ...], **values: Any) -> None:
     """Open JupyterLab with a Ray kernel as its default. Other arguments go to `jupyter lab`."""
-    _need("jupyterlab")
+    _require_module("jupyterlab")
     from .. import paths
     from ..client.discovery import clusters, relay
     from ..jupyter import kernelspec
@@ -103,8 +103,10 @@ def lab(lab_arguments: tuple[str, ...], **values: Any) -> None:
     shutil.rmtree(prefix / "share", ignore_errors=True)
     kernelspec.install("ray", spec, prefix=str(prefix))
     for number, (name, description) in enumerate(profiles.items()):
-        offered = kernelspec.build(description or name, {**values, "profile": name})
-        kernelspec.install(f"ray-{name if name.isascii() and name.isalnum() else number}", offered, prefix=str(prefix))
+        profile_spec = kernelspec.build(description or name, {**values, "profile": name})
+        kernelspec.install(
+            f"ray-{name if name.isascii() and name.isalnum() else number}", profile_spec, prefix=str(prefix)
+        )
     search = [str(prefix / "share/jupyter"), *filter(None, [os.environ.get("JUPYTER_PATH")])]
     command = [sys.executable, "-m", "jupyterlab", "--MappingKernelManager.default_kernel_name=ray", *lab_arguments]
     os.execve(sys.executable, command, {**os.environ, "JUPYTER_PATH": os.pathsep.join(search)})

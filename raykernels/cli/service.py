@@ -1,4 +1,4 @@
-"""`up` and `down`."""
+"""The commands `up` and `down`, which put the service on a cluster and take it off."""
 
 from __future__ import annotations
 
@@ -27,7 +27,8 @@ def up(cluster: str | None, file: Path | None, name: str | None, as_json: bool) 
     name = name or (access.DEFAULT if cluster and ":" in cluster else None)
     outcome = clusters.up(endpoint, config, save_as=name)
     assert outcome.relay_endpoint and outcome.config
-    relay, policy = outcome.relay_endpoint, batch.describe(outcome.config.preemption)
+    relay = outcome.relay_endpoint
+    policy = batch.describe(outcome.config.preemption)
     if as_json:
         report = {
             "address": endpoint.ray or relay.cluster,

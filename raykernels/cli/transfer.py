@@ -1,4 +1,4 @@
-"""`raykernels cp` and `raykernels forward`."""
+"""The commands `raykernels cp` and `raykernels forward`."""
 
 from __future__ import annotations
 
@@ -44,16 +44,16 @@ def cp(source: str, target: str, namespace: str | None, cluster: str | None, as_
       raykernels cp images train:images
       raykernels cp train:checkpoints/last.pt .
     """
-    far_source, far_target = _on_kernel(source), _on_kernel(target)
-    if not (far := far_source or far_target) or (far_source and far_target):
+    remote_source, remote_target = _on_kernel(source), _on_kernel(target)
+    if not (on_kernel := remote_source or remote_target) or (remote_source and remote_target):
         raise InvalidRequest(
             "Exactly one of the two paths must be on a kernel, as in `raykernels cp train:model.pt .`. "
             "Write a local name that has a colon as ./NAME."
         )
-    name, path = far
-    with _reach(name, path, namespace, cluster) as (kernel, path), _progress_bar() as progress:
+    name, path = on_kernel
+    with _kernel_with(name, path, namespace, cluster) as (kernel, path), _progress_bar() as progress:
         remote = kernel._bridge.remote(Channel.FILES)
-        if far_source:
+        if remote_source:
             summary = loop.run(copying.download(remote, path, target, progress))
         else:
             summary = loop.run(copying.upload(remote, source, path, progress))
@@ -104,31 +104,32 @@ def _on_kernel(text: str) -> tuple[str, str] | None:
 
 
 @contextlib.contextmanager
-def _reach(name: str, path: str, namespace: str | None, cluster: str | None) -> Iterator[tuple[Kernel, str]]:
-    """A kernel that has `path`. The files of one that has ended are reached by a stand-in on the same node."""
+def _kernel_with(name: str, path: str, namespace: str | None, cluster: str | None) -> Iterator[tuple[Kernel, str]]:
+    """Yield a kernel that can reach `path`, and the path there. For a dead kernel, a new one starts on its node."""
     info = api.look_up(clusters.find(cluster), name, namespace, dead=True)
     if info.state != State.dead:
         with api.get(name, namespace, cluster=cluster) as kernel:
             loop.run(kernel._bridge.until_ready())
             yield kernel, path
         return
-    with _stand_in(info, cluster) as kernel:
-        remote, mirror = kernel._bridge.remote(Channel.FILES), place_of(Path.cwd())
+    with _start_on_same_node(info, cluster) as kernel:
+        remote = kernel._bridge.remote(Channel.FILES)
+        mirror = place_of(Path.cwd())
         root, within = loop.run(remote.call(FilesLocate(mirror)))
         mirrored = loop.run(remote.call(FilesLook(root, [within]))) == [FOLDER]
         yield kernel, posixpath.join(mirror, path) if mirrored else path
 
 
-def _stand_in(info: KernelInfo, cluster: str | None) -> Kernel:
+def _start_on_same_node(info: KernelInfo, cluster: str | None) -> Kernel:
     problem = "it never had a node"
     if info.node_id:
         # A sandbox that has no Ray token has a scratch of its own.
-        apart = info.isolation != "process" and not (info.sandbox and "ray" in info.sandbox.gaps)
+        own_scratch = info.isolation != "process" and not (info.sandbox and "ray" in info.sandbox.gaps)
         try:
             return api.start(
                 {"CPU": 0},
                 label_selector={"ray.io/node-id": info.node_id},
-                isolation="sandbox" if apart else "process",
+                isolation="sandbox" if own_scratch else "process",
                 namespace=info.namespace,
                 timeout=30,
                 cluster=cluster,

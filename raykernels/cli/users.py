@@ -1,4 +1,4 @@
-"""`token`, `login` and `gateway`."""
+"""The commands `token`, `login` and `gateway`."""
 
 from __future__ import annotations
 
@@ -130,7 +130,7 @@ def ls(namespace: str | None, cluster: str | None, as_json: bool) -> None:
 @cluster_option
 @json_option
 def revoke(ids: tuple[str, ...], namespace: str | None, cluster: str | None, as_json: bool) -> None:
-    """Revoke credentials, and cut their links. Their kernels are left; `raykernels stop` ends those."""
+    """Revoke credentials, and close their connections. Their kernels are left; `raykernels stop` ends those."""
     if bool(ids) == bool(namespace):
         raise InvalidRequest("Give ids from `raykernels token ls`, or --namespace.")
     endpoint = clusters.find(cluster)

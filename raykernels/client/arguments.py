@@ -102,13 +102,13 @@ def namespace_of(given: object, endpoint: Endpoint) -> str:
         raise InvalidRequest("This user has no login name. Give a namespace.") from None
     try:
         return check_name(name, "")
-    except InvalidRequest:  # not the user's choice, so it is made usable, and kept apart from others like it
+    except InvalidRequest:  # The user did not choose this name, so we make it valid. The hash keeps it unique.
         plain = re.sub(r"\W", "_", name, flags=re.A)[:40]
         return f"{plain}-{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:8]}"
 
 
 def plan(endpoint: Endpoint, arguments: Mapping[str, Any], *, from_jupyter: bool = False) -> Plan:
-    """`arguments` are those of `start`; one that is None or absent takes its default."""
+    """Check the arguments of `start`, and return a Bridge's. One that is None or absent takes its default."""
     given = {name: value for name, value in arguments.items() if value is not None}
     kernel_id = uuid.uuid4().hex[:16]
     runtime_env = packages.normalise(given.get("runtime_env", {}))

@@ -19,7 +19,7 @@ def probe_shm(cluster: str | None = None, *, timeout: float | str = TIMEOUT) -> 
 
 
 def diagnose(cluster: str | None = None, *, timeout: float | str = TIMEOUT) -> Diagnosis:
-    """Everything that `raykernels doctor` checks, the shared-memory probe included."""
+    """Run every check of `raykernels doctor`, the shared-memory probe included, and return the results."""
     return _ask(cluster, Diagnose(_seconds(timeout), Versions(platform.python_version(), __version__)))
 
 

@@ -22,7 +22,7 @@ _watched: set[str] = set()
 
 
 def _forget() -> None:
-    """In a forked child, which would otherwise keep the pipe open after our exit."""
+    """Close the pipe in a forked child, which would otherwise keep it open after our exit."""
     global _pipe
     if _pipe:
         _pipe.close()

@@ -21,10 +21,10 @@ if TYPE_CHECKING:
     from .bridge.traffic import Conversation
 
 Progress = Callable[[int, int], None]
-"""Told the bytes that have arrived, and the total."""
+"""A callback that is given the number of bytes transferred so far, and the total."""
 
 _IN_FLIGHT = 4
-_PATIENCE = 1.0
+_REPLY_TIMEOUT = 1.0
 
 
 def push(bridge: Bridge, variables: Mapping[str, Any], progress: Progress | None = None) -> None:
@@ -53,7 +53,7 @@ def push(bridge: Bridge, variables: Mapping[str, Any], progress: Progress | None
 
 
 def pull(bridge: Bridge, name: str, progress: Progress | None = None) -> Any:
-    """A copy of the kernel's variable."""
+    """Return a copy of the kernel's variable."""
     check_variable(name)
     with _transfer(bridge) as key:
         (first,) = _replies(bridge, [({"op": "pull", "key": key, "name": name}, ())])
@@ -114,7 +114,7 @@ def _reply(bridge: Bridge, conversation: Conversation) -> dict[str, Any]:
         except TimeoutError:
             if overtaken:
                 raise InvalidRequest("Only an IPython kernel has variables to push and pull. Use files.") from None
-            # Another language's kernel goes idle without a reply, but so it looks on a slow link too. Replies keep
+            # Another language's kernel goes idle without a reply, and a slow link looks the same. Replies keep
             # their order, so the answer to a later request tells the two apart.
             with bridge.send(Channel.SHELL, "kernel_info_request", {}) as later:
                 while later.next(None)["msg_type"] != "kernel_info_reply":
@@ -126,4 +126,4 @@ def _reply(bridge: Bridge, conversation: Conversation) -> dict[str, Any]:
                 raise InvalidRequest(message["content"]["evalue"])
             return message
         if message["content"].get("execution_state") == "idle":
-            timeout = _PATIENCE
+            timeout = _REPLY_TIMEOUT

@@ -1,4 +1,4 @@
-"""What a cell gave."""
+"""The result of running a cell."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from ..errors import CellError
 class Result:
     code: str
     outputs: list[dict[str, Any]] = field(default_factory=list)
-    """In nbformat."""
+    """The cell's outputs, in nbformat."""
     error: CellError | None = None
-    """With `ename`, `evalue` and `traceback`."""
+    """The cell's exception, if it raised one. It has `ename`, `evalue` and `traceback`."""
     execution_count: int | None = None
     running: bool = False
-    """Only from `Kernel.outputs()`: the cell has not ended."""
+    """Whether the cell is still running. Only `Kernel.outputs()` returns such results."""
 
     @property
     def ok(self) -> bool:

@@ -1,1 +1,1 @@
-"""Jupyter's ways in: the provisioner, the launcher, kernelspecs and magics."""
+"""The integration with Jupyter: the provisioner, the launcher, kernelspecs and magics."""

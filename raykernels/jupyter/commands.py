@@ -33,7 +33,7 @@ _variables = click.argument("variables", nargs=-1, required=True, metavar="VAR..
 
 
 def run(notebook: Notebook, line: str, cell: str | None) -> Any:
-    """Our own errors become one line. A cell's exception keeps its traceback."""
+    """Run one use of the magic. An error of raykernels is shown as one line; a cell's keeps its traceback."""
     __tracebackhide__ = True
     command, name = (commands, "%raykernel") if cell is None else (cell_command, "%%raykernel")
     try:
@@ -82,7 +82,7 @@ def _run_cell(notebook: Notebook, cell: str, name: str | None, inputs: list[str]
         return notebook.run_here(cell)
     from ..client.objects import check_variable
 
-    for variable in _names(outputs):  # before a long cell, not after it
+    for variable in _names(outputs):  # A bad name must be reported before a long cell runs.
         check_variable(variable)
     notebook.push(mirror, _names(inputs))
     mirror.run(cell)
@@ -121,7 +121,7 @@ def start(notebook: Notebook, given_name: str | None, **values: Any) -> Kernel:
         raise InvalidRequest(f"The kernel has two names, {given_name!r} and {options['name']!r}. Give one.")
     options.setdefault("workdir", os.getcwd())
     if hasattr(notebook.shell, "kernel"):
-        options.setdefault("grace", "24h")  # A laptop sleeps.
+        options.setdefault("grace", "24h")  # The kernel must survive while the user's laptop sleeps.
     # Running the notebook again from the top finds the kernel that this line started.
     mirror = notebook.mirrors.get(options.get("name", ""))
     if mirror and mirror.alive and mirror.options == options:
@@ -291,7 +291,7 @@ def doctor(notebook: Notebook, cluster: str | None) -> None:
 
 
 def complete(notebook: Notebook, line: str, symbol: str) -> list[SimpleCompletion]:
-    """Replacements for `symbol`, which is only the end of the last word if that has a hyphen in it."""
+    """Return the completions of `symbol`. If the last word has a hyphen, `symbol` is only that word's end."""
     magic, *words = re.split(r"[\s,]+", line.lstrip())
     last = words.pop()
     choices = _choices(notebook, magic.startswith("%%"), words, last)
@@ -300,7 +300,7 @@ def complete(notebook: Notebook, line: str, symbol: str) -> list[SimpleCompletio
 
 
 def _choices(notebook: Notebook, is_cell: bool, words: list[str], last: str) -> Iterable[str]:
-    """From what the notebook already knows, so that a Tab never waits for the cluster."""
+    """Return the words that may come next. The cluster is not asked, so that a Tab never waits for it."""
     if not is_cell and not words:
         return commands.commands
     command = cell_command if is_cell else commands.commands.get(words[0], commands)

@@ -21,7 +21,7 @@ from . import options
 def build(
     name: str, values: Mapping[str, Any], *, display_name: str | None = None, provisioner: bool = True
 ) -> dict[str, Any]:
-    """`values` are start options. They are checked now, and stand in `argv`, where both ways in read them."""
+    """Check the start options `values`, and return a kernelspec that has them in its `argv`."""
     values = dict(values)
     if values.get("runtime_env"):
         runtime_env = packages.normalise(options.read_runtime_env(values["runtime_env"]))
@@ -56,7 +56,7 @@ def _language(kernel_name: str | None) -> str:
 
 
 def install(name: str, spec: Mapping[str, Any], *, prefix: str | None = None) -> Path:
-    """For this user, or under `prefix`."""
+    """Install a kernelspec for this user, or under `prefix`, and return its folder."""
     from jupyter_client.kernelspec import KernelSpecManager
 
     if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,62}", name, re.A):

@@ -1,4 +1,4 @@
-"""Registers `%raykernel` and `%%raykernel`. Every Ray kernel does so as it starts, so the rest is imported on use."""
+"""Registers `%raykernel` and `%%raykernel`. Every Ray kernel does this, so their code is imported at first use."""
 
 from __future__ import annotations
 

@@ -30,34 +30,38 @@ if TYPE_CHECKING:
 Message = dict[str, Any]
 
 _OUTPUTS = frozenset({"stream", "display_data", "update_display_data", "execute_result", "clear_output", "error"})
-_REMEMBERED = 1000
-_WIDGET_PATIENCE = 5.0
+_MAX_REQUESTS = 1000
+_WIDGET_TIMEOUT = 5.0
 
 
 @dataclass
-class _Turn:
+class _Request:
     """A request to the Ray kernel, made on behalf of one to this kernel."""
 
     parent: Message
     count: int
     published: bool = True
-    """False in a terminal and under `%%capture`, where outputs go through the shell instead."""
+    """This is false in a terminal and under `%%capture`, where outputs go through the shell instead."""
     errors: list[Message] | None = None
-    """While a cell runs, its tracebacks wait here, for the last one is raised."""
+    """The tracebacks of the running cell. They are not published yet, because the last one will be raised."""
     idle: bool = False
     reply: Message = field(default_factory=dict)
 
 
 class Mirror:
+    """Runs cells on one Ray kernel, and shows their output and widgets as the local kernel's own."""
+
     def __init__(self, shell: Any, kernel: Kernel) -> None:
-        self._shell, self.kernel, self._bridge = shell, kernel, kernel._bridge
-        self._front = getattr(shell, "kernel", None)
-        self._turns: collections.OrderedDict[str, _Turn] = collections.OrderedDict()
+        self._shell = shell
+        self.kernel = kernel
+        self._bridge = kernel._bridge
+        self._local_kernel = getattr(shell, "kernel", None)
+        self._requests: collections.OrderedDict[str, _Request] = collections.OrderedDict()
         self._comms: dict[str, Any] = {}
         self._capturing: set[str] = set()
         self.options: Message | None = None
-        """What `%raykernel start` was given, if that made it."""
-        if self._front:
+        """The options of the `%raykernel start` that started this kernel, if one did."""
+        if self._local_kernel:
             self._bridge.subscribe(self._arrived)
 
     @property
@@ -70,69 +74,70 @@ class Mirror:
             self._comms.popitem()[1].close()
 
     def run(self, code: str) -> None:
-        """Raises the cell's exception, if it has one, under its own name and with its own traceback."""
+        """Run a cell. If it fails, raise its exception, under the original name and with the original traceback."""
         sys.stdout.flush()
         sys.stderr.flush()
         errors: list[Message] = []
-        msg_id, turn = self._turn()
-        turn.published, turn.errors = bool(self._front) and hasattr(self._shell.display_pub, "session"), errors
+        msg_id, request = self._new_request()
+        request.published = bool(self._local_kernel) and hasattr(self._shell.display_pub, "session")
+        request.errors = errors
         content: Message = {
             "code": code,
             "silent": False,
             "store_history": True,
             "user_expressions": {},
-            "allow_stdin": getattr(self._front, "_allow_stdin", True),
+            "allow_stdin": getattr(self._local_kernel, "_allow_stdin", True),
             "stop_on_error": False,
         }
         try:
             with self._bridge.send(Channel.SHELL, "execute_request", content, msg_id=msg_id) as conversation:
                 try:
-                    self._follow(conversation, turn)
+                    self._follow(conversation, request)
                 except KeyboardInterrupt:
-                    if self._outlasts_this_interrupt():
+                    if self._outlives_this_interrupt():
                         raise
                     self.kernel.interrupt()
-                    self._follow(conversation, turn)  # A second interrupt stops the waiting, and the cell runs on.
-            _catch_up()
+                    self._follow(conversation, request)  # A second interrupt stops the waiting, and the cell runs on.
+            _wait_for_subscribers()
         finally:
-            turn.errors = None
-        failed = turn.reply["status"] != "ok"
-        shown = errors.pop()["content"] if failed and errors else turn.reply
+            request.errors = None
+        failed = request.reply["status"] != "ok"
+        shown = errors.pop()["content"] if failed and errors else request.reply
         for message in errors:
-            self._publish("error", message, turn)
-        for payload in turn.reply.get("payload", ()):
+            self._publish("error", message, request)
+        for payload in request.reply.get("payload", ()):
             if payload.get("source") in ("page", "set_next_input"):
                 self._shell.payload_manager.write_payload(payload)
         if failed:
             raise _exception(shown)
 
-    def _outlasts_this_interrupt(self) -> bool:
-        """Jupyter interrupts a kernel just before it shuts it down. That is not meant for one that lives on."""
-        if self._front is None or self._bridge.owned:
+    def _outlives_this_interrupt(self) -> bool:
+        """Return whether the interrupt is the one that precedes a shutdown, which the Ray kernel will outlive."""
+        if self._local_kernel is None or self._bridge.owned:
             return False
         time.sleep(SHUTDOWN_FOLLOWS_WITHIN)
         return bool(self._shell.exit_now)
 
-    def _turn(self) -> tuple[str, _Turn]:
-        parent = self._front.get_parent("shell").get("header", {}) if self._front else {}
+    def _new_request(self) -> tuple[str, _Request]:
+        parent = self._local_kernel.get_parent("shell").get("header", {}) if self._local_kernel else {}
         msg_id = uuid.uuid4().hex
-        self._turns[msg_id] = turn = _Turn(parent, self._shell.displayhook.prompt_count)
-        if len(self._turns) > _REMEMBERED:
-            self._turns.popitem(last=False)
-        return msg_id, turn
+        self._requests[msg_id] = request = _Request(parent, self._shell.displayhook.prompt_count)
+        if len(self._requests) > _MAX_REQUESTS:
+            self._requests.popitem(last=False)
+        return msg_id, request
 
-    def _follow(self, conversation: Conversation, turn: _Turn) -> None:
-        while not (turn.idle and turn.reply):
+    def _follow(self, conversation: Conversation, request: _Request) -> None:
+        while not (request.idle and request.reply):
             message = conversation.next(None)
             kind, content = message["msg_type"], message["content"]
             if kind == "execute_reply":
-                turn.reply = content
+                request.reply = content
             elif kind == "status":
-                turn.idle = content["execution_state"] == "idle"
+                request.idle = content["execution_state"] == "idle"
             elif kind == "input_request":
                 value = (getpass.getpass if content.get("password") else input)(content.get("prompt", ""))
                 self._bridge.send(Channel.STDIN, "input_reply", {"value": value}).close()
-            elif not turn.published:
+            elif not request.published:
                 self._show(kind, content)
 
     def _show(self, kind: str, content: Message) -> None:
@@ -150,39 +155,39 @@ class Mirror:
             )
 
     def _arrived(self, message: Message) -> None:
-        """On the link's thread: every message that the Ray kernel publishes, whoever asked for it."""
+        """Handle a message that the Ray kernel has published for any client. This runs on the link's thread."""
         kind = message["msg_type"]
-        turn = self._turns.get(message["parent_header"].get("msg_id", ""))
+        request = self._requests.get(message["parent_header"].get("msg_id", ""))
         if kind.startswith("comm_"):
-            self._comm_arrived(kind, message, turn)
-        elif turn and turn.published and kind in _OUTPUTS:
-            if kind == "error" and turn.errors is not None and not self._capturing:
-                turn.errors.append(message)
+            self._comm_arrived(kind, message, request)
+        elif request and request.published and kind in _OUTPUTS:
+            if kind == "error" and request.errors is not None and not self._capturing:
+                request.errors.append(message)
             else:
-                self._publish(kind, message, turn)
+                self._publish(kind, message, request)
 
-    def _publish(self, kind: str, message: Message, turn: _Turn | None) -> None:
-        assert self._front
+    def _publish(self, kind: str, message: Message, request: _Request | None) -> None:
+        assert self._local_kernel
         content = message["content"]
-        if kind == "execute_result" and turn:
-            content = {**content, "execution_count": turn.count}
-        self._front.session.send(
-            self._front.iopub_socket,
+        if kind == "execute_result" and request:
+            content = {**content, "execution_count": request.count}
+        self._local_kernel.session.send(
+            self._local_kernel.iopub_socket,
             kind,
             content,
-            parent=turn.parent if turn else None,
+            parent=request.parent if request else None,
             metadata=message.get("metadata"),
             buffers=message.get("buffers"),
         )
 
-    def _comm_arrived(self, kind: str, message: Message, turn: _Turn | None) -> None:
+    def _comm_arrived(self, kind: str, message: Message, request: _Request | None) -> None:
         content = message["content"]
         comm_id = content.get("comm_id", "")
-        if kind == "comm_open" and turn:
+        if kind == "comm_open" and request:
             # The front end's messages for this id now find a comm here, which passes them on.
             proxy = comm.create_comm(comm_id=comm_id, target_name=content["target_name"], primary=False)
-            proxy.on_msg(self._pass_on)
-            proxy.on_close(self._pass_on)
+            proxy.on_msg(self._forward_comm)
+            proxy.on_close(self._forward_comm)
             comm.get_comm_manager().register_comm(proxy)
             self._comms[comm_id] = proxy
         if comm_id not in self._comms:
@@ -193,37 +198,37 @@ class Mirror:
         state = (content.get("data") or {}).get("state")
         if isinstance(state, dict) and isinstance(state.get("msg_id"), str):
             # An Output widget names the request whose output it takes, and the front end knows only ours.
-            if captured := self._turns.get(state["msg_id"]):
+            if captured := self._requests.get(state["msg_id"]):
                 self._capturing.add(comm_id)
                 state = {**state, "msg_id": captured.parent.get("msg_id", "")}
                 message = {**message, "content": {**content, "data": {**content["data"], "state": state}}}
             else:
                 self._capturing.discard(comm_id)
-        self._publish(kind, message, turn)
+        self._publish(kind, message, request)
 
-    def _pass_on(self, message: Message) -> None:
-        """The front end stops listening to a message when this kernel goes idle, so wait for the Ray kernel to."""
+    def _forward_comm(self, message: Message) -> None:
+        """Send a widget's message to the Ray kernel, and wait: the front end stops listening once we go idle."""
         kind, content = message["header"]["msg_type"], message["content"]
         if kind == "comm_close":
             self._comms.pop(content["comm_id"], None)
-        extras = {"buffers": message["buffers"], "metadata": message["metadata"], "msg_id": self._turn()[0]}
+        extras = {"buffers": message["buffers"], "metadata": message["metadata"], "msg_id": self._new_request()[0]}
         with (
             contextlib.suppress(TimeoutError, RayKernelsError),
             self._bridge.send(Channel.SHELL, kind, content, **extras) as conversation,
         ):
-            conversation.next(_WIDGET_PATIENCE)  # It may be busy with a cell, or out of reach.
+            conversation.next(_WIDGET_TIMEOUT)  # It may be busy with a cell, or out of reach.
             while conversation.next(None)["content"].get("execution_state") != "idle":
                 pass
-            _catch_up()
+            _wait_for_subscribers()
 
 
-def _catch_up() -> None:
-    """Subscribers hear of a message a moment after its conversation does."""
+def _wait_for_subscribers() -> None:
+    """Wait until subscribers have had the messages so far. They get each a moment after its conversation does."""
     loop.run(asyncio.sleep(0))
 
 
 def _exception(content: Message) -> CellError:
-    """Jupyter reports an exception by the name of its class and its text, so both are the original's."""
+    """Return an exception with the original's class name and text, since Jupyter reports those two."""
     name, value = content.get("ename") or "Aborted", content.get("evalue", "the kernel did not run the cell")
     kind = type(name, (CellError,), {"__str__": lambda self: value})
     return kind(name, value, content.get("traceback") or [f"{name}: {value}"])

@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from ..client.kernel import Kernel
     from .mirror import Mirror
 
-_BAR_AFTER = 8 * 2**20
-_BAR_EVERY = 0.1
+_BAR_MIN_BYTES = 8 * 2**20
+_BAR_INTERVAL = 0.1
 
 
 def show(text: str, html: str) -> None:
@@ -33,7 +33,7 @@ class Notebook:
         self.shell = shell
         self.current: Mirror | None = None
         self.mirrors: dict[str, Mirror] = {}
-        """By the kernel's name."""
+        """Each kernel's mirror, under the kernel's name."""
 
     def adopt(self, kernel: Kernel) -> Mirror:
         from .mirror import Mirror
@@ -43,7 +43,7 @@ class Notebook:
         return mirror
 
     def find(self, name: str | None, namespace: str | None = None, cluster: str | None = None) -> Mirror | None:
-        """The kernel of that name, else the current one. None stands for the kernel that this code runs in."""
+        """Return the mirror of the named kernel, else of the current one. None means the kernel that we run in."""
         if name is None:
             if self.current is None and not own.inside():
                 raise InvalidRequest("No kernel is chosen. Run `%raykernel start`, or `%raykernel use NAME`.")
@@ -81,19 +81,19 @@ class Notebook:
             objects.check_variable(name)
             if name not in self.shell.user_ns:
                 raise InvalidRequest(f"This notebook has no variable {name!r}.")
-        with _Bar(self.shell, f"Sending {', '.join(names)}") as bar:
+        with _ProgressBar(self.shell, f"Sending {', '.join(names)}") as bar:
             objects.push(mirror.kernel._bridge, {name: self.shell.user_ns[name] for name in names}, bar.update)
 
     def pull(self, mirror: Mirror, names: Sequence[str]) -> None:
-        """Each is assigned as it arrives, so that a misspelt name does not waste a long transfer."""
+        """Fetch variables. Each is assigned as it arrives, so that a misspelt name wastes no long transfer."""
         from ..client import objects
 
         for name in names:
-            with _Bar(self.shell, f"Fetching {name}") as bar:
+            with _ProgressBar(self.shell, f"Fetching {name}") as bar:
                 self.shell.user_ns[name] = objects.pull(mirror.kernel._bridge, name, bar.update)
 
     def run_here(self, code: str) -> Any:
-        """`%%raykernel` in the kernel that it names. Gives the last expression's value, as a cell does."""
+        """Run a `%%raykernel` cell that names this very kernel, and return the value of its last expression."""
         __tracebackhide__ = True
         shell = self.shell
         source = shell.transform_cell(code)
@@ -104,7 +104,7 @@ class Notebook:
         return last and eval(compile(ast.Expression(last), name, "eval"), shell.user_ns)
 
 
-class _Bar:
+class _ProgressBar:
     """Shows a large transfer's progress in one output, or on one line of a terminal."""
 
     def __init__(self, shell: Any, what: str) -> None:
@@ -113,7 +113,7 @@ class _Bar:
         self._transient: Mapping[str, str] = {"display_id": uuid.uuid4().hex}
         self._drawn: float | None = None
 
-    def __enter__(self) -> _Bar:
+    def __enter__(self) -> _ProgressBar:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -122,7 +122,7 @@ class _Bar:
 
     def update(self, done: int, total: int) -> None:
         now = time.monotonic()
-        if total < _BAR_AFTER or (self._drawn and done < total and now - self._drawn < _BAR_EVERY):
+        if total < _BAR_MIN_BYTES or (self._drawn and done < total and now - self._drawn < _BAR_INTERVAL):
             return
         text = display.progress_text(self._what, done, total)
         if self._in_jupyter:

@@ -98,7 +98,7 @@ def _variables(names: tuple[str, ...], environ: Mapping[str, str]) -> dict[str, 
 
 
 def to_arguments(values: Mapping[str, Any], environ: Mapping[str, str] = os.environ) -> dict[str, Any]:
-    """From the options that were given to the arguments of `start`."""
+    """Convert command-line options to the arguments of `start`."""
     arguments = {}
     for option, value in values.items():
         if value is None or value == ():
@@ -126,7 +126,7 @@ def to_argv(values: Mapping[str, Any]) -> list[str]:
 
 
 def launch_options(command: F) -> F:
-    """What a kernelspec's argv holds. VS Code turns `-f FILE` into `--f=FILE`."""
+    """Add the options of a kernelspec's argv to a command. VS Code turns `-f FILE` into `--f=FILE`."""
     file = click.option("-f", "--f", "connection_file", required=True, metavar="FILE", help="The connection file.")
     return start_options(file(command))
 
@@ -135,7 +135,7 @@ _LAUNCH = click.command()(launch_options(lambda **_: None))
 
 
 def parse_launch(argv: list[str]) -> dict[str, Any]:
-    """The start options in a kernelspec's argv."""
+    """Return the start options in a kernelspec's argv."""
     if "launch" not in argv:
         raise InvalidRequest("This kernelspec's argv does not run `raykernels launch`. Run `raykernels install` again.")
     try:

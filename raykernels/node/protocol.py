@@ -13,11 +13,11 @@ from ..model import SandboxInfo
 ACTOR_SOCKET = "actor"
 """The socket, in a kernel's folder, on which its supervisor answers code that runs in the kernel."""
 SANDBOXED = "-sandboxed"
-"""The suffix of a template's second socket, where Sandbox spec come before the Claim."""
+"""The suffix of a template's second socket, on which a SandboxSpec is sent before the Claim."""
 
 
 class Recipe(Struct, frozen=True, tag="Recipe", rename={"prewarm_count": "blanks"}):
-    """What a template holds ready."""
+    """Tells a fork server where to listen, what to import, and how many prewarmed kernels to keep."""
 
     socket: str
     preload: tuple[str, ...] = ()
@@ -25,7 +25,7 @@ class Recipe(Struct, frozen=True, tag="Recipe", rename={"prewarm_count": "blanks
 
 
 class SandboxSpec(Struct, frozen=True, tag="Walls"):
-    """A sandbox. Kernels that have the same sandbox spec can be forked ahead."""
+    """The description of a sandbox. A kernel that was prewarmed for one spec serves any request with an equal spec."""
 
     scratch: str
     method: str = "auto"
@@ -34,30 +34,30 @@ class SandboxSpec(Struct, frozen=True, tag="Walls"):
     readable: tuple[str, ...] = ()
     writable: tuple[str, ...] = ()
     hidden: tuple[str, ...] = ()
-    """Left out even of a folder that is shown."""
+    """Paths that the sandbox does not see, even inside a folder that it does see."""
     gpus: tuple[str, ...] = ()
-    """Their devices."""
+    """The device files of the kernel's GPUs."""
     ray: bool = False
     shm: int = 0
     processes: int = 0
     file_size: int = 0
     inodes: tuple[int, ...] = ()
-    """Of the scratch and the mounts: one that is made anew needs a new sandbox."""
+    """The inodes of the scratch and the mounts. If one of those folders is made anew, the spec no longer matches."""
 
 
 class Limits(Struct, frozen=True, tag="Ceiling"):
-    """For a kernel's cgroups. Zero is no limit."""
+    """The limits that a nanny sets on its kernel's cgroups. Zero means no limit."""
 
     limit: int = 0
     margin: int = 0
-    """How far above its memory limit the cgroup stops it."""
+    """How many bytes above the memory limit the cgroup kills the kernel."""
     frees_shared: bool = True
-    """Whether shared memory comes on top of that."""
+    """Whether shared memory is allowed on top of the limit and the margin."""
     processes: int = 0
 
 
 class Peek(Struct, frozen=True, tag="Peek"):
-    """May come before the Claim. The answer is a Ready for the prewarmed kernel, so that it can be greeted ahead."""
+    """Asks a nanny for its prewarmed kernel's Ready before the Claim, so that the actor can connect early."""
 
 
 class OneMore(Struct, frozen=True, tag="OneMore"):
@@ -65,15 +65,15 @@ class OneMore(Struct, frozen=True, tag="OneMore"):
 
 
 class Claim(Struct, frozen=True, tag="Claim"):
-    """Makes a prewarmed kernel somebody's."""
+    """Assigns a prewarmed kernel to a user, and gives it its folders and variables."""
 
     scratch: str
     cwd: str
-    """If empty: the runtime_env's working_dir, or else the scratch folder."""
+    """The working directory. If empty, it is the runtime_env's working_dir, or else the scratch folder."""
     ours: dict[str, str]
     """The variables that raykernels sets."""
     theirs: dict[str, str]
-    """The user's, which win."""
+    """The user's variables, which override `ours`."""
     kernel_name: str | None = None
     moved: bool = False
 
@@ -82,25 +82,25 @@ class Ready(Struct, frozen=True, tag="Ready", rename={"nanny": "keeper"}):
     pid: int = 0
     nanny: int = 0
     folder: str = ""
-    """For the kernel's sockets. It can write there."""
+    """The folder for the kernel's sockets. The kernel can write there."""
     home: str = ""
-    """The nanny's, which holds `folder` and the kernel's temporary files."""
+    """The nanny's folder, which contains `folder` and the kernel's temporary files."""
     cwd: str = ""
     connection: dict[str, Any] = {}
     interrupt_by_message: bool = False
     sandbox: SandboxInfo | None = None
     dialer: str = ""
-    """Gives sockets in the kernel's network namespace, if it has its own."""
+    """The path of a Unix socket that hands out sockets in the kernel's network namespace, if it has its own."""
 
 
 class Unfit(Struct, frozen=True, tag="Unfit"):
-    """This claim needs an interpreter that starts from nothing."""
+    """The prewarmed kernel cannot serve this claim, which needs a newly started interpreter."""
 
 
 class Failed(Struct, frozen=True, tag="Failed"):
     reason: str
     unavailable: bool = False
-    """It is the sandbox that could not be had."""
+    """Whether the cause is that the sandbox could not be made."""
 
 
 class Interrupt(Struct, frozen=True, tag="Interrupt"):
@@ -112,7 +112,7 @@ class Exited(Struct, frozen=True, tag="Exited"):
     last_words: str
     used: int = 0
     limit: int = 0
-    """Of memory, if its cgroup stopped it."""
+    """The memory limit, if the kernel's cgroup killed it. `used` is then the bytes that it had in use."""
 
 
 Line = Recipe | OneMore | SandboxSpec | Limits | Peek | Claim | Ready | Unfit | Failed | Interrupt | Exited
@@ -128,14 +128,14 @@ def send(connection: socket.socket, message: Line) -> None:
 
 
 def receive(connection: socket.socket) -> Line | None:
-    """Blocks for one line, and reads no further. None if the other end has gone."""
+    """Block until one line has come, and return it without reading further. Return None if the peer has closed."""
     data = b""
     try:
         while not data.endswith(b"\n"):
-            ahead = connection.recv(65536, socket.MSG_PEEK)
-            if not ahead:
+            peeked = connection.recv(65536, socket.MSG_PEEK)
+            if not peeked:
                 return None
-            data += connection.recv(ahead.find(b"\n") + 1 or len(ahead))
+            data += connection.recv(peeked.find(b"\n") + 1 or len(peeked))
     except ConnectionError:
         return None
     return parse(data)

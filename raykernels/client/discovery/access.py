@@ -1,4 +1,4 @@
-"""What it takes to reach a cluster's relay, and the files in which that is saved."""
+"""The addresses and keys that reach a cluster's relay, and the files and tokens in which they are saved."""
 
 from __future__ import annotations
 
@@ -27,21 +27,20 @@ class Access(Struct, frozen=True, kw_only=True):
     """Addresses of one relay; whichever answers is used."""
     keys: Keys
     cluster: str = ""
-    """Ray's address as the relay states it: another cluster may since have taken the port."""
+    """Ray's address as the relay states it. It shows whether another cluster has since taken the relay's port."""
     ray: str | None = None
     """Ray's address as we reach it, to ask again where the relay is."""
     namespace: str | None = None
-    """The one that the keys are bound to."""
+    """The namespace that the keys are bound to."""
     advice: str = ""
-    """What to try first when the relay does not answer."""
+    """Advice that is shown to the user when the relay does not answer."""
 
     @classmethod
     def of(cls, relay_endpoint: RelayEndpoint, ray: str) -> Access:
         host = ray.removeprefix("ray://").rpartition(":")[0]
         relays = [relay_endpoint.advertised]
-        if (
-            relay_endpoint.advertised == relay_endpoint.address and host
-        ):  # the head's own address may not be routed from here
+        # The head's own address may not be routed from here.
+        if relay_endpoint.advertised == relay_endpoint.address and host:
             relays.append(f"{host}:{relay_endpoint.address.rpartition(':')[2]}")
         return cls(
             relays=tuple(dict.fromkeys(relays)), keys=relay_endpoint.keys, cluster=relay_endpoint.cluster, ray=ray
@@ -55,7 +54,7 @@ def check_relay(address: str) -> str:
 
 
 def to_token(relays: tuple[str, ...], keys: Keys, namespace: str | None) -> str:
-    """All that a holder needs, as one word that is safe in a URL, a header or a shell."""
+    """Pack all that a credential's user needs into one word that is safe in a URL, a header or a shell."""
     packed = msgspec.msgpack.encode([relays, keys.relay, keys.secret, namespace])
     return _TOKEN + base64.urlsafe_b64encode(packed).decode().rstrip("=")
 
@@ -65,7 +64,7 @@ def is_token(text: str) -> bool:
 
 
 def from_token(text: str) -> Access:
-    """The namespace in a token is only a hint: the cluster goes by the key."""
+    """Unpack a token. Its namespace is only a hint, since the cluster goes by the key."""
     if len(text) <= MAX_TOKEN and is_token(text := "".join(text.split())):  # mail wraps long lines
         try:
             packed = base64.urlsafe_b64decode(text.removeprefix(_TOKEN) + "==")
@@ -84,7 +83,7 @@ def named(name: str) -> Path:
 
 
 def remembered(address: str) -> Path:
-    """Saves asking Ray again, which takes seconds."""
+    """Return the file that caches the access to a Ray address. Asking Ray again would take seconds."""
     return paths.home() / "addresses" / f"{hashlib.sha256(address.encode()).hexdigest()[:16]}.json"
 
 

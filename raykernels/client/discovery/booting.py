@@ -26,15 +26,15 @@ _OF_THE_USERS_JOB = ("RAY_ADDRESS", "RAY_JOB_CONFIG_JSON_ENV_VAR", "RAY_RUNTIME_
 
 
 def python_running(module: str) -> list[str]:
-    """A command that calls `main` in one of our modules, in this very copy of raykernels."""
+    """Return a command that calls `main` in one of our modules, in this very copy of raykernels."""
     code = "import sys; sys.path[0] = sys.argv[1]; import raykernels; del sys.path[0]; "
     return [sys.executable, "-c", f"{code}from raykernels.{module} import main; main()", str(Path(__file__).parents[3])]
 
 
 def environment(extra: Mapping[str, str]) -> dict[str, str]:
-    """For a process that starts or joins a Ray cluster as a job of its own."""
+    """Return the variables for a process that starts or joins a Ray cluster as a job of its own."""
     kept = {name: value for name, value in os.environ.items() if name not in _OF_THE_USERS_JOB}
-    # Ray 2.60 starts a local cluster with a token, but offers none to an address unless told to.
+    # Ray 2.60 starts a local cluster with a token, but sends none to an address unless told to.
     has_file = os.path.exists(os.path.expanduser("~/.ray/auth_token"))
     if has_file or kept.keys() & {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"}:
         kept.setdefault("RAY_AUTH_MODE", "token")
@@ -53,7 +53,7 @@ def listening(address: str) -> bool:
 def boot(order: Order, *, embedded: bool = False) -> Outcome:
     if not listening(order.address):  # Ray would keep trying for minutes
         raise ClusterUnreachable(f"No Ray cluster answers at {order.address}. Check the address, and that it is up.")
-    # Ray puts its driver's folder on the workers' import path, so that must hold nothing.
+    # Ray puts its driver's folder on the workers' import path, so that folder must be empty.
     with tempfile.TemporaryDirectory() as nowhere:
         done = subprocess.run(
             python_running("cluster.bootstrap.boot"),
@@ -75,7 +75,7 @@ def _checked(outcome: Outcome) -> Outcome:
 
 
 def local_ray(*, scan: bool) -> str | None:
-    """The Ray that `ray start` last started here; with `scan`, any other that this user runs."""
+    """Return the address of the Ray that `ray start` last started here or, with `scan`, of any that this user runs."""
     if not scan:
         root = os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp"
         try:
@@ -102,6 +102,7 @@ class Embedded:
 
     def __init__(self) -> None:
         self.folder = paths.private_dir(paths.home() / "embedded")
+        self._outcome_file = self.folder / "door"  # The head writes its relay's endpoint here, or why it failed.
 
     def _alive(self) -> bool:
         try:
@@ -112,7 +113,7 @@ class Embedded:
 
     def _outcome(self) -> Outcome | None:
         try:
-            return decode((self.folder / "door").read_bytes(), Outcome)
+            return decode(self._outcome_file.read_bytes(), Outcome)
         except FileNotFoundError:
             return None
 
@@ -120,12 +121,12 @@ class Embedded:
         outcome = self._outcome()
         return outcome if outcome and not outcome.failure and self._alive() else None
 
-    def has_sleepers(self) -> bool:
+    def has_hibernated_kernels(self) -> bool:
         return any(self.folder.glob("state/snapshots/*"))
 
     def remember(self, outcome: Outcome, settings: config.Config | None) -> None:
-        """The config outlasts this Ray, which stops and starts by itself."""
-        paths.write_private(self.folder / "door", encode(outcome))
+        """Save the relay's endpoint and the config. The config is used again when this Ray next starts."""
+        paths.write_private(self._outcome_file, encode(outcome))
         if settings:
             paths.write_private(
                 self.folder / "config.json", msgspec.json.encode(settings, enc_hook=config.encode_value)
@@ -147,7 +148,7 @@ class Embedded:
                 return self._launch(settings, warm)
 
     def _launch(self, settings: config.Config | None, warm: bool) -> Outcome:
-        (self.folder / "door").unlink(missing_ok=True)
+        self._outcome_file.unlink(missing_ok=True)
         with open(log := self.folder / "log", "wb") as output:
             head = subprocess.Popen(
                 python_running("cluster.bootstrap.embedded"),
@@ -161,7 +162,7 @@ class Embedded:
         assert head.stdin
         with head.stdin:
             head.stdin.write(encode(Order("", settings, warm=warm)))
-        threading.Thread(target=head.wait, daemon=True).start()  # it may outlive us, or be our zombie
+        threading.Thread(target=head.wait, daemon=True).start()  # This reaps it, if it exits before we do.
         deadline = time.monotonic() + START_WITHIN
         while (outcome := self._outcome()) is None:
             if head.returncode is not None or time.monotonic() > deadline:

@@ -41,8 +41,8 @@ class Endpoint:
 
     @property
     def empty(self) -> bool:
-        """Known to have no kernels, without starting anything to ask."""
-        return self.embedded and self.access is None and not Embedded().has_sleepers()
+        """Whether the cluster is known to have no kernels. Nothing is started to find out."""
+        return self.embedded and self.access is None and not Embedded().has_hibernated_kernels()
 
 
 def ray_is_initialised() -> bool:
@@ -67,7 +67,7 @@ def find(cluster: str | None = None) -> Endpoint:
 
 
 def _refuse_a_sandbox() -> None:
-    """An embedded Ray in there would pass for the kernel's own cluster."""
+    """Raise in a sandboxed kernel, where a new embedded Ray would be mistaken for the kernel's own cluster."""
     from ...node.inkernel import no_ray
 
     if no_ray.applies():
@@ -147,7 +147,8 @@ def _embedded() -> Endpoint:
 def _in_process() -> Endpoint:
     from ...cluster.bootstrap import driver
 
-    address, session = driver.address(), driver.session()
+    address = driver.address()
+    session = driver.session()
 
     def fetch() -> Access:
         relay_endpoint = driver.relay_endpoint() if ray_is_initialised() and driver.session() == session else None

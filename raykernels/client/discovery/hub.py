@@ -1,4 +1,4 @@
-"""In a JupyterHub user's server: exchanging the server's own token for a credential."""
+"""Exchanges the token of a JupyterHub user's server for a credential. This runs in that server."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ ROUTE = "api/raykernels/credential"
 
 
 def exchange(gateway: str) -> Access:
-    """Blocks. The same Hub token always gets the same credential."""
+    """Ask the gateway for a credential, and block until it answers. A Hub token always gets the same one."""
     if not gateway.startswith(("http://", "https://")):
         raise InvalidRequest(f"RAYKERNELS_GATEWAY must start with http:// or https://, and is {gateway!r}.")
     if not (token := os.environ.get("JUPYTERHUB_API_TOKEN")):

@@ -1,4 +1,4 @@
-"""Cgroups under a kernel's polled limits, for what grows faster than a poll. They are made below our own."""
+"""Enforces a kernel's limits with cgroups below our own. They stop what grows too fast for polling to catch."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _STEP = 16 * 2**20
 
 
 def _own(controller: str) -> Path | None:
-    """This process's cgroup, if cgroups made in it would have that controller."""
+    """Return this process's cgroup, if we can make cgroups in it that have that controller."""
     with contextlib.suppress(OSError, ValueError):
         lines = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
         for mount in mounts.table():
@@ -41,14 +41,14 @@ def _made(pattern: str) -> Iterator[Path]:
 
 
 def remove(name: str) -> None:
-    """Those of a nanny that was killed. Only an empty cgroup can be removed."""
+    """Remove the cgroups of a nanny that was killed. Only an empty cgroup can be removed."""
     for folder in _made(name):
         with contextlib.suppress(OSError):
             folder.rmdir()
 
 
 def sweep() -> None:
-    """Those of nannies that were killed along with their actors."""
+    """Remove the empty cgroups of nannies that were killed along with their actors."""
     for folder in _made(f"{PREFIX}*"):
         with contextlib.suppress(OSError):
             if folder.stat().st_mtime < time.time() - 60:
@@ -56,7 +56,7 @@ def sweep() -> None:
 
 
 def _numbers(folder: Path, *names: str) -> dict[str, int]:
-    """What these files hold, of those that this version of cgroups has."""
+    """Return the numbers in these files, by key. A file that this version of cgroups lacks is skipped."""
     found = {}
     for name in names:
         with contextlib.suppress(OSError):
@@ -67,7 +67,7 @@ def _numbers(folder: Path, *names: str) -> dict[str, int]:
 
 
 class CgroupLimit:
-    """A nanny's. Nothing is made until there is a limit, which comes after the kernel has started."""
+    """The cgroups of one nanny's kernel. None is made until a limit is set, after the kernel has started."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -107,7 +107,7 @@ class CgroupLimit:
                 file.write_text(str(most) if self.limits.limit else unlimited)
 
     def tripped(self) -> int:
-        """The bytes in use when the cgroup killed a process, if it has. Call it often: it also moves the limit.
+        """Return the bytes in use when the cgroup killed a process, else 0. Call it often: it also moves the limit.
 
         A cgroup counts shared memory, which the kernel's limit does not, so it is raised by as much.
         """

@@ -24,12 +24,12 @@ _FILES = {
 
 
 def memory(proc: Path = PROC) -> tuple[int, int]:
-    """Bytes in use, reclaimable cache left out, and the limit, of whichever level has the least room left."""
+    """Return the bytes in use (less reclaimable cache) and the limit, at the level that has the least room left."""
     return min(_levels(proc), key=lambda level: level[1] - level[0])
 
 
 def limit(proc: Path = PROC) -> int:
-    """The lowest limit of any level."""
+    """Return the lowest memory limit among the host and this process's cgroups."""
     return min(most for _, most in _levels(proc))
 
 
@@ -55,13 +55,13 @@ def _level(version: str, folder: Path) -> tuple[int, int] | None:
 
 @functools.lru_cache(1)
 def _own_limited(period: int) -> list[tuple[str, Path]]:
-    """The levels that have a limit. Reading them all takes milliseconds, so it is done once in a period."""
+    """Return the cgroups that have a limit. Reading them all takes milliseconds, so it is cached for a `period`."""
     total = psutil.virtual_memory().total
     return [place for place in _folders(PROC) if (level := _level(*place)) and level[1] < total]
 
 
 def _folders(proc: Path) -> Iterator[tuple[str, Path]]:
-    """This process's cgroup and each visible one above it."""
+    """Yield the version and folder of this process's cgroup, and of each visible one above it."""
     try:
         lines = os.fsdecode((proc / "self/cgroup").read_bytes()).splitlines()
     except OSError:

@@ -78,7 +78,7 @@ def fork(run: Callable[[], object], close: Collection[Closable] = ()) -> int:
 
 
 def reap() -> dict[int, int]:
-    """The exit codes of the children that have ended."""
+    """Reap the children that have ended, and return their exit codes by pid."""
     ended = {}
     with contextlib.suppress(ChildProcessError):
         while (child := os.waitpid(-1, os.WNOHANG))[0]:
@@ -87,7 +87,7 @@ def reap() -> dict[int, int]:
 
 
 def read_proc(name: str) -> bytes:
-    """A small file below /proc."""
+    """Return the first 4 KiB of a file below /proc."""
     descriptor = os.open(f"/proc/{name}", os.O_RDONLY)
     try:
         return os.read(descriptor, 4096)
@@ -116,32 +116,33 @@ def descendants_of(pid: int) -> list[int]:
 
 
 class Family:
-    """A process and its descendants, for one who asks often. They are sought again only once a pid was given out."""
+    """A process and its descendants. The list is cached until Linux next gives out a pid."""
 
     def __init__(self, root: int) -> None:
         self._pids = [root]
         self._last_given = 0
 
     def pids(self) -> list[int]:
-        last_given = 0  # as gVisor always says
+        last_given = 0  # This means unknown, and gVisor always reports it.
         with contextlib.suppress(OSError):
             last_given = int(read_proc("loadavg").split()[-1])
         if not last_given or last_given != self._last_given:
-            self._last_given, self._pids[1:] = last_given, descendants_of(self._pids[0])
+            self._last_given = last_given
+            self._pids[1:] = descendants_of(self._pids[0])
         return list(self._pids)
 
 
 def kill_children(spare: Collection[int] = ()) -> None:
-    """End our children but `spare`, and then the orphans that they leave us.
+    """Kill our children except those in `spare`, and then the orphans that they leave us.
 
     Only our own unreaped children are signalled, so a pid cannot have passed to a stranger.
     """
-    while doomed := [pid for pid in children_of(os.getpid()) if pid not in spare and pid > 1]:
-        for pid in doomed:
+    while targets := [pid for pid in children_of(os.getpid()) if pid not in spare and pid > 1]:
+        for pid in targets:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 if os.getpgid(pid) == pid:
                     os.killpg(pid, signal.SIGKILL)
                 os.kill(pid, signal.SIGKILL)
-        for pid in doomed:
+        for pid in targets:
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(pid, 0)

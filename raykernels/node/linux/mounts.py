@@ -21,7 +21,7 @@ class Mount(NamedTuple):
 
 
 def table(proc: Path = PROC) -> list[Mount]:
-    """In the order they were mounted. Empty where there is no /proc."""
+    """Return the mounts, oldest first. The list is empty where there is no /proc."""
     try:
         lines = os.fsdecode((proc / "self/mountinfo").read_bytes()).split("\n")
     except OSError:
@@ -37,7 +37,7 @@ def table(proc: Path = PROC) -> list[Mount]:
 
 
 def holding(path: Path, device: int | None = None, proc: Path = PROC) -> Mount | None:
-    """The mount that `path` is on.
+    """Return the mount that `path` is on.
 
     A file that is already open may have been mounted over since, so its `device` decides where a mount has it.
     Overlays and btrfs give their files devices that no mount has.

@@ -1,4 +1,4 @@
-"""Stopping other people's processes so that they always go on again, and seeing who runs and who waits."""
+"""Pauses other jobs' processes so that they are sure to resume, and measures CPU use and CPU waiting."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class Pause:
 
 
 def family(root: psutil.Process) -> Iterator[psutil.Process]:
-    """A process and its descendants. Each is asked for its children after it has been yielded, and perhaps stopped."""
+    """Yield a process and its descendants. Children are listed after the yield, so a caller can pause each first."""
     yield root
     for pid in children_of(root.pid):
         with contextlib.suppress(psutil.Error):
@@ -55,14 +55,14 @@ def pause_family(root: psutil.Process) -> list[Pause]:
     pauses = []
     for process in family(root):
         with contextlib.suppress(psutil.Error, OSError):
-            # What somebody else stopped is not ours to continue.
+            # If somebody else stopped the process, we must not resume it later.
             if process.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
                 pauses.append(Pause(process))
     return pauses
 
 
 def runnable_threads(root: psutil.Process) -> int:
-    """How many threads of this family are on a CPU or waiting for one, at this instant."""
+    """Return how many threads of a process and its descendants are on a CPU or waiting for one right now."""
     stats = (text for process in family(root) for text in _of_threads(process.pid, "stat").values())
     return sum(text.rpartition(b") ")[2].startswith(b"R") for text in stats)
 
@@ -77,14 +77,14 @@ def favour(root: psutil.Process) -> None:
 
 
 class CpuMeter:
-    """Reads the scheduler's own account of a family. Where there is none (macOS, gVisor), it reads zero."""
+    """Reads the scheduler's statistics for a process tree. Where there are none (macOS, gVisor), it reads zero."""
 
     def __init__(self, root: psutil.Process) -> None:
         self._family = Family(root.pid)
         self._seen, self._at = self._sample(), time.monotonic()
 
     def read(self) -> tuple[float, float]:
-        """The cores that it ran on, and that it waited for, since the last reading."""
+        """Return the average cores that the processes ran on, and that they waited for, since the last reading."""
         before, since = self._seen, self._at
         self._seen, self._at = self._sample(), time.monotonic()
         ran = waited = 0
@@ -109,7 +109,7 @@ class IdleMeter:
         self._idle, self._at = psutil.cpu_times().idle, time.monotonic()
 
     def read(self) -> float:
-        """The cores of this machine that had nothing to do since the last reading."""
+        """Return how many of this machine's cores were idle, on average, since the last reading."""
         before, since = self._idle, self._at
         self._idle, self._at = psutil.cpu_times().idle, time.monotonic()
         return (self._idle - before) / max(self._at - since, 0.001)

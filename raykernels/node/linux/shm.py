@@ -28,7 +28,7 @@ class _Mapped(NamedTuple):
 
 
 def store_warning() -> str | None:
-    """What to tell a user whose kernel starts here, if the store is on disk."""
+    """Return a warning for a user whose kernel starts on this node, if the object store is on disk."""
     try:
         store = _locate(_raylet_flags())
     except OSError:
@@ -37,10 +37,11 @@ def store_warning() -> str | None:
 
 
 def inspect(node_id: str) -> NodeShm:
-    """All that /proc and the filesystems say about the store. Raises OSError where there is no such /proc."""
+    """Return what /proc and the filesystems say about the store. Raise OSError where there is no Linux /proc."""
     flags = _raylet_flags()
     store = _locate(flags)
-    touched, fallback = None, 0
+    touched = None
+    fallback = 0
     for path, status in _raylet_files().items():
         if path == store.path:
             touched = min(status.st_blocks * 512, store.capacity or 0)
@@ -52,7 +53,7 @@ def inspect(node_id: str) -> NodeShm:
 
 
 def platform(environ: Mapping[str, str] = os.environ, root: Path = Path("/")) -> Platform:
-    """Whose setting the size of /dev/shm is."""
+    """Return the platform that this node runs on, which decides how the size of /dev/shm is set."""
     if "KUBERNETES_SERVICE_HOST" in environ or os.path.exists(root / "var/run/secrets/kubernetes.io"):
         return "jupyterhub" if "JUPYTERHUB_API_URL" in environ else "kubernetes"
     if environ.get("AWS_EXECUTION_ENV") == "AWS_ECS_FARGATE":
@@ -94,7 +95,7 @@ def _raylet() -> Path:
 
 
 def _raylet_flags() -> dict[str, str]:
-    """Empty if the raylet cannot be seen, as from a worker in a container of its own."""
+    """Return the raylet's flags, or none if it cannot be seen, as from a worker in a container of its own."""
     try:
         arguments = os.fsdecode((_raylet() / "cmdline").read_bytes()).split("\0")
     except OSError:
@@ -103,7 +104,7 @@ def _raylet_flags() -> dict[str, str]:
 
 
 def _raylet_files() -> dict[str, os.stat_result]:
-    """The store and its fallback files. They are unlinked, so only the raylet's descriptors lead to them."""
+    """Stat the store and its fallback files. They are unlinked, so only the raylet's descriptors lead to them."""
     files = {}
     with contextlib.suppress(OSError):
         for link in (_raylet() / "fd").iterdir():
@@ -114,7 +115,7 @@ def _raylet_files() -> dict[str, os.stat_result]:
 
 
 def _space(folder: Path) -> tuple[int, int] | tuple[None, None]:
-    """Its filesystem's size and free bytes. A ramfs, or a tmpfs with no limit, has neither."""
+    """Return the size and free bytes of a folder's filesystem. A ramfs, or a tmpfs with no limit, has neither."""
     try:
         status = os.statvfs(folder)
     except OSError:

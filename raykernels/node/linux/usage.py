@@ -1,4 +1,4 @@
-"""What a kernel's processes use."""
+"""Measures the CPU and memory that a kernel's processes use."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ _TICKS, _PAGE = os.sysconf("SC_CLK_TCK"), os.sysconf("SC_PAGE_SIZE")
 
 
 def _use_of(pid: int) -> tuple[float, int]:
-    """CPU seconds, those of ended children included, and private memory."""
+    """Return a process's CPU seconds, those of its ended children included, and its private memory."""
     if sys.platform != "linux":
         process = psutil.Process(pid)
         return sum(process.cpu_times()[:4]), process.memory_info().rss
-    # Ten times a second for each busy kernel, which through psutil takes several times as long.
+    # This runs ten times a second for each busy kernel, and psutil would take several times as long.
     ticks = read_proc(f"{pid}/stat").rpartition(b") ")[2].split()[11:15]
     _, resident, shared = map(int, read_proc(f"{pid}/statm").split()[:3])
     return sum(map(int, ticks)) / _TICKS, (resident - shared) * _PAGE
@@ -35,25 +35,29 @@ class Meter:
         self._cpu: tuple[float, float] | None = None
         self.usage = Usage()
         self.since = 0.0
-        """When the span began over which `usage.cpu` is the average."""
+        """The start of the interval over which `usage.cpu` is the average."""
 
     def read(self) -> Usage:
         self._pids = self._family.pids()[1:]
-        seconds, memory = 0.0, 0
+        seconds = 0.0
+        memory = 0
         for pid in self._pids:
             with contextlib.suppress(OSError, ValueError, psutil.Error):
                 its_seconds, its_memory = _use_of(pid)
-                seconds, memory = seconds + its_seconds, memory + its_memory
-        now, cpu = time.time(), self.usage.cpu
+                seconds = seconds + its_seconds
+                memory = memory + its_memory
+        now = time.time()
+        cpu = self.usage.cpu
         # CPU time is counted in ticks of 10 ms, so a shorter span would give noise.
         if self._cpu is None or now - self._cpu[0] >= 0.5:
             cpu = max(0, seconds - self._cpu[1]) / (now - self._cpu[0]) if self._cpu else 0
-            self.since, self._cpu = self._cpu[0] if self._cpu else 0, (now, seconds)
+            self.since = self._cpu[0] if self._cpu else 0
+            self._cpu = (now, seconds)
         self.usage = Usage(round(cpu, 2), memory)
         return self.usage
 
     def exact_memory(self) -> int:
-        """Slower, but pages that forked processes share are counted once."""
+        """Return the memory in use, counting once the pages that forked processes share. It is slower than `read`."""
         total = 0
         for pid in self._pids:
             with contextlib.suppress(OSError), open(f"/proc/{pid}/smaps_rollup") as file:

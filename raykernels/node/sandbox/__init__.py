@@ -16,7 +16,7 @@ _METHODS: dict[str, type[Box]] = {"bubblewrap": bubblewrap.Bubblewrap, "landlock
 
 @functools.cache
 def choose(method: str = "auto") -> type[Box]:
-    """Decided by a trial, and never by a start that fails: that would weaken a sandbox by accident."""
+    """Return the kind of sandbox that works here. A trial decides, so that a failed start never picks a weaker one."""
     problems = []
     for name, kind in _METHODS.items():
         if method in ("auto", name):
@@ -29,8 +29,8 @@ def choose(method: str = "auto") -> type[Box]:
     )
 
 
-def build(sandbox_spec: SandboxSpec, home: Path) -> Box:
-    """`home` is emptied: a sandbox that was there before may have left links in it."""
+def build(spec: SandboxSpec, home: Path) -> Box:
+    """Make a sandbox in `home`. That folder is emptied first, since an earlier sandbox may have left links in it."""
     shutil.rmtree(home, ignore_errors=True)
     home.mkdir()
-    return choose(sandbox_spec.method)(sandbox_spec, home)
+    return choose(spec.method)(spec, home)

@@ -1,4 +1,4 @@
-"""What the two kinds of sandbox share."""
+"""The base class of the two kinds of sandbox."""
 
 from __future__ import annotations
 
@@ -24,42 +24,44 @@ _OF_THE_NODES_USER = ("XDG_*", "JUPYTER_*_DIR", "PIP_CACHE_DIR", "UV_CACHE_DIR")
 
 
 class Box(abc.ABC):
-    """It lasts until the nanny kills its children."""
+    """One kernel's sandbox. It lasts until the nanny kills its children."""
 
     dialer: socket.socket | None = None
-    """With a network of its own: where the actor asks for sockets in it."""
+    """If the sandbox has its own network, the actor connects here to get sockets in that network."""
 
-    def __init__(self, sandbox_spec: SandboxSpec, home: Path) -> None:
+    def __init__(self, spec: SandboxSpec, home: Path) -> None:
         # The kernel can write in these two but not in `home`, so it cannot put a link in the place of either.
-        self.sandbox_spec, self.folder, self.tmp = sandbox_spec, home / "run", home / "tmp"
+        self.spec = spec
+        self.folder = home / "run"
+        self.tmp = home / "tmp"
         self.folder.mkdir()
         self.tmp.mkdir()
         self.variables = {
-            "HOME": sandbox_spec.scratch,
+            "HOME": spec.scratch,
             "TMPDIR": str(self.tmp),
             "IPYTHONDIR": str(self.folder / "ipython"),
         }
-        self.info = self.describe(sandbox_spec)
+        self.info = self.describe(spec)
 
     @staticmethod
     @abc.abstractmethod
     def problem() -> str | None:
-        """Why this node cannot make one."""
+        """Return why this node cannot make this kind of sandbox, or None if it can."""
 
     @staticmethod
     @abc.abstractmethod
-    def describe(sandbox_spec: SandboxSpec) -> SandboxInfo: ...
+    def describe(spec: SandboxSpec) -> SandboxInfo: ...
 
     @abc.abstractmethod
     def fork(self, run: Callable[[], object], close: Collection[children.Closable]) -> int:
-        """As `children.fork`, with the child inside."""
+        """Fork as `children.fork` does, with the child inside the sandbox."""
 
     def answer_dial(self) -> None:
         raise NotImplementedError
 
-    def _settle(self) -> None:
-        """The last steps of the child, before anything of the kernel's."""
-        linux.lower_limit(resource.RLIMIT_FSIZE, self.sandbox_spec.file_size)
+    def _confine(self) -> None:
+        """Drop the child's privileges and set its environment, before any of the kernel's code runs."""
+        linux.lower_limit(resource.RLIMIT_FSIZE, self.spec.file_size)
         linux.drop_privileges()
         linux.filter_calls()
         os.chdir(self.folder)
@@ -70,7 +72,7 @@ class Box(abc.ABC):
 
 
 def adapt(kernel: Any) -> None:
-    """Inside: make an IPython kernel fit what its sandbox lacks."""
+    """Adapt an IPython kernel to what its sandbox lacks. This runs inside the sandbox."""
     if os.environ.get("RAYKERNELS_DEBUGGER") == "off":
         # It would listen on a loopback that others share, and asks for no password.
         sys.modules["ipykernel.debugger"]._is_debugpy_available = False  # type: ignore[attr-defined]
@@ -79,7 +81,7 @@ def adapt(kernel: Any) -> None:
 
 
 def _through_pipe(shell: Any, command: str) -> None:
-    """`!command`, for which IPython would open a terminal."""
+    """Run `!command` through a pipe. IPython would open a terminal, which this sandbox cannot."""
     command = shell.var_expand(command, depth=2)
     pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(command, shell=True, errors="replace", **pipes) as process:

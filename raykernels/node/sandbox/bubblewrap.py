@@ -20,7 +20,7 @@ from ..protocol import SandboxSpec
 from . import landlock, linux, network, view
 from .box import SHARED_NETWORK, Box
 
-_HOLD = ["/bin/sh", "-c", "trap '' HUP INT TERM; echo; read _"]
+_KEEP_OPEN = ["/bin/sh", "-c", "trap '' HUP INT TERM; echo; read _"]
 _ALWAYS = ["--unshare-user", "--unshare-ipc", "--die-with-parent", "--new-session", "--cap-drop", "ALL"]
 
 
@@ -46,31 +46,32 @@ class Bubblewrap(Box):
         return f"bubblewrap fails here ({done.stderr.strip().rstrip('.')[-200:]})" if done.returncode else None
 
     @staticmethod
-    def describe(sandbox_spec: SandboxSpec) -> SandboxInfo:
-        kind, gaps = network.kind(sandbox_spec), {}
+    def describe(spec: SandboxSpec) -> SandboxInfo:
+        kind = network.kind(spec)
+        gaps = {}
         if kind == "node":
-            gaps["network"] = SHARED_NETWORK + ("" if sandbox_spec.ray else "; install passt, and provide /dev/net/tun")
+            gaps["network"] = SHARED_NETWORK + ("" if spec.ray else "; install passt, and provide /dev/net/tun")
         if not _can_size():
             gaps["shm"] = "the size of its /dev/shm is not limited, which needs bubblewrap 0.7"
         return SandboxInfo("bubblewrap", kind, kind != "node", gaps)
 
-    def __init__(self, sandbox_spec: SandboxSpec, home: Path) -> None:
-        super().__init__(sandbox_spec, home)
+    def __init__(self, spec: SandboxSpec, home: Path) -> None:
+        super().__init__(spec, home)
         self.variables["TMPDIR"] = "/tmp"
         own_network = self.info.network != "node"
         # A Ray driver gives the raylet its pid, which must mean the same to both.
         self._namespaces = linux.NEW_USER | linux.NEW_MOUNTS | linux.NEW_IPC
-        self._namespaces |= (0 if sandbox_spec.ray else linux.NEW_PID) | (linux.NEW_NET if own_network else 0)
-        resolver = network.resolver(sandbox_spec, home) if self.info.network == "outbound" else None
-        self._held = contextlib.ExitStack()
-        inner = self._hold(self._arguments(resolver))
-        self._held.callback(os.close, descriptor := linux.open_process(inner))
+        self._namespaces |= (0 if spec.ray else linux.NEW_PID) | (linux.NEW_NET if own_network else 0)
+        resolver = network.resolver(spec, home) if self.info.network == "outbound" else None
+        self._resources = contextlib.ExitStack()
+        inner = self._start_bubblewrap(self._arguments(resolver))
+        self._resources.callback(os.close, descriptor := linux.open_process(inner))
         self._process = descriptor
         if own_network:
-            self._network = self._held.enter_context(contextlib.closing(network.Network(inner)))
+            self._network = self._resources.enter_context(contextlib.closing(network.Network(inner)))
             if self.info.network == "outbound":
-                self._network.lead_out(sandbox_spec.block)
-            self.dialer = self._held.enter_context(socket.socket(socket.AF_UNIX))
+                self._network.connect_outbound(spec.block)
+            self.dialer = self._resources.enter_context(socket.socket(socket.AF_UNIX))
             self.dialer.bind(str(home / "dial"))
             self.dialer.listen(256)
 
@@ -79,50 +80,51 @@ class Bubblewrap(Box):
         arguments += ["--unshare-pid"] if self._namespaces & linux.NEW_PID else []
         arguments += ["--unshare-net"] if self._namespaces & linux.NEW_NET else []
         arguments += ["--bind", str(self.tmp), "/tmp", "--proc", "/proc", "--dev", "/dev"]
-        arguments += [*(["--size", str(self.sandbox_spec.shm)] if _can_size() else []), "--tmpfs", "/dev/shm"]
-        mounts = dict.fromkeys(view.readable(self.sandbox_spec), "--ro-bind")
-        mounts |= dict.fromkeys([*view.writable(self.sandbox_spec), self.folder], "--bind")
-        mounts |= {Path(path): "--dev-bind" for path in view.devices(self.sandbox_spec)}
+        arguments += [*(["--size", str(self.spec.shm)] if _can_size() else []), "--tmpfs", "/dev/shm"]
+        mounts = dict.fromkeys(view.readable(self.spec), "--ro-bind")
+        mounts |= dict.fromkeys([*view.writable(self.spec), self.folder], "--bind")
+        mounts |= {Path(path): "--dev-bind" for path in view.devices(self.spec)}
         for path, how in sorted(mounts.items()):
             source = resolver if resolver and path == network.RESOLVER else path
             arguments += [how, str(source), str(path)]
         return [*arguments, "--remount-ro", "/dev", "--remount-ro", "/"]
 
-    def _hold(self, arguments: list[str]) -> int:
-        """The pid of a process inside, once everything is mounted."""
+    def _start_bubblewrap(self, arguments: list[str]) -> int:
+        """Start bubblewrap, and return the pid of a process inside the sandbox once everything is mounted."""
         with tempfile.TemporaryFile() as rules:
-            # The kernel could take over the processes that hold its sandbox, so they get its filter.
+            # The kernel could take over the processes that keep its sandbox open, so they get its filter.
             rules.write(linux.filter_program())
             rules.seek(0)
-            command, pipe = [*arguments, "--seccomp", str(rules.fileno()), *_HOLD], subprocess.PIPE
-            self._holder = holder = subprocess.Popen(
+            command = [*arguments, "--seccomp", str(rules.fileno()), *_KEEP_OPEN]
+            pipe = subprocess.PIPE
+            self._bwrap = bwrap = subprocess.Popen(
                 command, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, env={}, pass_fds=[rules.fileno()]
             )
-        assert holder.stdin and holder.stdout
-        self._held.enter_context(holder.stdin)
-        with holder.stdout:
-            if (said := holder.stdout.readline()) != b"\n":
+        assert bwrap.stdin and bwrap.stdout
+        self._resources.enter_context(bwrap.stdin)
+        with bwrap.stdout:
+            if (said := bwrap.stdout.readline()) != b"\n":
                 raise IsolationUnavailable(
                     f"The sandbox could not be set up: {said.decode(errors='replace').strip().rstrip('.')}. "
                     "Check the mounts in the cluster's config."
                 )
-        return children.children_of(holder.pid)[0]
+        return children.children_of(bwrap.pid)[0]
 
     def fork(self, run: Callable[[], object], close: Collection[children.Closable]) -> int:
         # Only a child of the process that joins is in the new pid namespace. The nanny then adopts that child.
         ours, theirs = socket.socketpair()
 
         def inside() -> None:
-            if self.sandbox_spec.processes and linux.version() >= (5, 14):  # from then on it counts this sandbox alone
-                linux.lower_limit(resource.RLIMIT_NPROC, self.sandbox_spec.processes)
-            self._settle()
-            if self.info.network == "node" and not self.sandbox_spec.ray:
+            if self.spec.processes and linux.version() >= (5, 14):  # from then on it counts this sandbox alone
+                linux.lower_limit(resource.RLIMIT_NPROC, self.spec.processes)
+            self._confine()
+            if self.info.network == "node" and not self.spec.ray:
                 landlock.hide_abstract_sockets()
             run()
 
         def go_between() -> None:
             linux.join(self._process, self._namespaces)
-            self._held.close()
+            self._resources.close()
             theirs.sendall(b"%d" % children.fork(inside, [theirs]))
 
         with ours:

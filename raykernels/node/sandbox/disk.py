@@ -10,13 +10,13 @@ from pathlib import Path
 MAX_DEPTH = 200
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _ENTRY = 512
-"""What an empty file counts as, so that millions of them count."""
+"""The least bytes that a file counts as, so that millions of empty files reach the limit too."""
 UNKNOWABLE = 2**50
-"""What lies too deep to measure counts as."""
+"""The bytes that a folder counts as if it is nested too deep to measure."""
 
 
 def used(*folders: Path) -> int:
-    """Bytes on disk. No link is followed, and a file with several names counts once."""
+    """Return the bytes that the folders take on disk. Links are not followed, and hard links count once."""
     linked: set[int] = set()
     return sum(_below(str(folder), None, linked, 0) for folder in folders)
 
@@ -39,7 +39,7 @@ def _below(name: str, parent: int | None, linked: set[int], depth: int) -> int:
 
 
 def _open(name: str, parent: int | None) -> int:
-    """We own it as much as the sandbox does, so closing a folder to its owner hides nothing."""
+    """Open a folder. If the sandbox has removed its owner's permissions to hide it, put them back first."""
     pinned = os.open(name, _DIRECTORY | os.O_PATH, dir_fd=parent)
     try:
         if (mode := os.fstat(pinned).st_mode) & 0o500 != 0o500:

@@ -15,19 +15,19 @@ _POLLED = "no cgroup can be made, so memory is polled: a burst can pass the limi
 
 
 def completed(info: SandboxInfo, *, ray: bool = False) -> SandboxInfo:
-    """With the gaps that do not depend on the method."""
+    """Return `info` with the gaps added that do not depend on the sandbox's method."""
     gaps = {"ray": "it holds Ray's token, and so controls the cluster"} if ray else {}
     gaps |= {} if cgroup_limit.possible("memory") else {"memory": _POLLED}
     return replace(info, gaps={**gaps, **info.gaps})
 
 
 def describe(settings: Sandbox) -> SandboxInfo:
-    """What a sandbox would be here. Raises IsolationUnavailable."""
+    """Describe the sandbox that this node would make, or raise IsolationUnavailable."""
     return completed(sandbox.choose(settings.method).describe(SandboxSpec("", settings.method, settings.network)))
 
 
 def available(settings: Sandbox | None = None) -> dict[str, str | None]:
-    """Each level, with None if it can be given here, else the reason."""
+    """Map each isolation level to the reason why this node cannot give it, or to None if it can."""
     try:
         describe(settings or Sandbox())
     except IsolationUnavailable as error:

@@ -52,7 +52,7 @@ def _restrict(handled: int, scopes: int, rules: Mapping[Path, int]) -> None:
 
 
 def hide_abstract_sockets() -> None:
-    """They belong to the network namespace, so a sandbox that shares the node's would reach the node's."""
+    """Block the node's abstract Unix sockets, which a sandbox that shares the node's network could reach."""
     if abi() >= _SCOPES_FROM:
         _restrict(0, _ABSTRACT_SOCKETS, {})
 
@@ -65,7 +65,7 @@ class Landlock(Box):
         return f"its Landlock (version {found}) cannot stop signals" if found < _SCOPES_FROM else None
 
     @staticmethod
-    def describe(sandbox_spec: SandboxSpec) -> SandboxInfo:
+    def describe(spec: SandboxSpec) -> SandboxInfo:
         gaps = {
             "network": SHARED_NETWORK,
             "processes": "it can see other processes and lower their priority, though not signal or inspect them",
@@ -76,13 +76,13 @@ class Landlock(Box):
             gaps["sockets"] = "it can connect to a Unix socket whose path it knows, Ray's among them"
         return SandboxInfo("landlock", "node", False, gaps)
 
-    def __init__(self, sandbox_spec: SandboxSpec, home: Path) -> None:
-        if sandbox_spec.network == "none":
+    def __init__(self, spec: SandboxSpec, home: Path) -> None:
+        if spec.network == "none":
             raise IsolationUnavailable(
                 'This node has only Landlock, which cannot give network = "none". '
                 "Allow user namespaces and install bubblewrap, or limit the node's own network."
             )
-        super().__init__(sandbox_spec, home)
+        super().__init__(spec, home)
         self.variables["RAYKERNELS_TERMINALS"] = "off"
 
     def fork(self, run: Callable[[], object], close: Collection[children.Closable]) -> int:
@@ -91,13 +91,13 @@ class Landlock(Box):
         # Where sockets are open to whoever knows their path, /proc/net/unix must not tell it.
         named = [*(Path("/proc", name) for name in _PROC), *(Path("/proc/self", name) for name in _PROC_SELF)]
         proc = [Path("/proc")] if knows_sockets else named
-        rules = dict.fromkeys([*view.readable(self.sandbox_spec), *proc], _EXECUTE | _READ | _LIST)
-        rules |= dict.fromkeys(map(Path, [*_DEVICES, *view.devices(self.sandbox_spec)]), _OF_FILES)
+        rules = dict.fromkeys([*view.readable(self.spec), *proc], _EXECUTE | _READ | _LIST)
+        rules |= dict.fromkeys(map(Path, [*_DEVICES, *view.devices(self.spec)]), _OF_FILES)
         rules[Path("/dev/shm")] = _READ | _WRITE | _TRUNCATE | _MAKE_FILE | _REMOVE  # semaphores need it
-        rules |= dict.fromkeys([*view.writable(self.sandbox_spec), self.folder, self.tmp], everything)
+        rules |= dict.fromkeys([*view.writable(self.spec), self.folder, self.tmp], everything)
 
         def inside() -> None:
-            self._settle()
+            self._confine()
             _restrict(everything, _ABSTRACT_SOCKETS | _SIGNALS, rules)
             run()
 

@@ -28,17 +28,17 @@ _REFUSED: list[tuple[tuple[int, int], int, list[tuple[int, int, int]]]] = [
     ((249, 218), errno.EPERM, []),
     ((250, 219), errno.EPERM, []),
     ((103, 116), errno.EPERM, []),  # syslog: the node's kernel log
-    ((321, 280), errno.EPERM, []),  # bpf, perf_event_open, userfaultfd: the usual roads into the node's kernel
+    ((321, 280), errno.EPERM, []),  # bpf, perf_event_open, userfaultfd: common ways to attack the node's kernel
     ((298, 241), errno.EPERM, []),
     ((323, 282), errno.EPERM, []),
-    ((425, 425), errno.ENOSYS, []),  # io_uring_setup: it would pass this filter by
+    ((425, 425), errno.ENOSYS, []),  # io_uring_setup: it would bypass this filter
     ((435, 435), errno.ENOSYS, []),  # clone3: its flags cannot be read here, and libc falls back on clone
     ((56, 220), errno.EPERM, [(0, _HAS_BITS, NEW_USER)]),  # clone, unshare: these would bring capabilities back
     ((272, 97), errno.EPERM, [(0, _HAS_BITS, NEW_USER)]),
     ((302, 261), errno.EPERM, [(0, _HAS_BITS, 0xFFFFFFFF)]),  # prlimit, of another process
     ((41, 198), errno.EPERM, [(0, _EQUALS, 16), (2, _EQUALS, 4)]),  # socket: NETLINK_SOCK_DIAG lists others' sockets
     ((41, 198), errno.EPERM, [(0, _EQUALS, 40)]),  # AF_VSOCK belongs to no network namespace
-    # setsockopt: a socket that is tied to an interface is not held to the routes that block networks.
+    # setsockopt: a socket that is tied to an interface ignores the routes that block networks.
     *(
         ((54, 208), errno.EPERM, [(1, _EQUALS, level), (2, _EQUALS, option)])
         for level, option in ((1, 25), (1, 62), (0, 50), (41, 76))
@@ -93,7 +93,7 @@ def drop_privileges() -> None:
 
 
 def filter_program() -> bytes:
-    """Classic BPF over a system call's number (at 0), architecture (at 4) and arguments (from 16)."""
+    """Return the seccomp filter: classic BPF over a call's number (at 0), architecture (4) and arguments (16 on)."""
     load, at_least, answer, refuse, allow = 0x20, 0x35, 0x06, 0x50000, 0x7FFF0000
     machine = _MACHINES.index(platform.machine())
     unknown = (answer, 0, 0, refuse | errno.ENOSYS)
@@ -114,7 +114,7 @@ def filter_calls() -> None:
 
 
 def is_from_a_sandbox(connection: socket.socket) -> bool:
-    """Whether the other end is under more filters than we are. Before Linux 7.1, Landlock lets it connect."""
+    """Return whether the peer has more seccomp filters than we do. Before Linux 7.1, Landlock lets it connect."""
 
     def filters(pid: int) -> int:
         with open(f"/proc/{pid}/status", "rb", 0) as file:

@@ -22,15 +22,15 @@ from ..protocol import SandboxSpec
 from . import linux
 
 RESOLVER = Path("/etc/resolv.conf")
-_STAND_IN = "192.0.2.53"
+_DNS_FORWARDER = "192.0.2.53"
 """pasta passes what is sent here to the node's name server."""
 _NS_GET_USERNS = 0xB701
 
 
-def kind(sandbox_spec: SandboxSpec) -> Literal["outbound", "none", "node"]:
-    if sandbox_spec.ray:
+def kind(spec: SandboxSpec) -> Literal["outbound", "none", "node"]:
+    if spec.ray:
         return "node"
-    if sandbox_spec.network == "none":
+    if spec.network == "none":
         return "none"
     if not shutil.which("pasta") or not os.access("/dev/net/tun", os.R_OK | os.W_OK):
         return "node"
@@ -45,12 +45,14 @@ def _has_default_route() -> bool:
     return False
 
 
-def resolver(sandbox_spec: SandboxSpec, home: Path) -> Path | None:
-    """A resolv.conf for inside, if the node's names a server that cannot be reached from there."""
-    closed = [ipaddress.ip_network(network) for network in (*sandbox_spec.block, "127.0.0.0/8")]
+def resolver(spec: SandboxSpec, home: Path) -> Path | None:
+    """Write and return a resolv.conf for the sandbox, if the node's own names a server that it cannot reach."""
+    closed = [ipaddress.ip_network(network) for network in (*spec.block, "127.0.0.0/8")]
 
     def reachable(line: re.Match[str]) -> str:
-        return f"nameserver {_STAND_IN}" if any(ipaddress.ip_address(line[1]) in net for net in closed) else line[0]
+        return (
+            f"nameserver {_DNS_FORWARDER}" if any(ipaddress.ip_address(line[1]) in net for net in closed) else line[0]
+        )
 
     with contextlib.suppress(OSError, ValueError):
         text = RESOLVER.read_text()
@@ -80,10 +82,22 @@ class Network:
 
         return os.waitpid(children.fork(joined), 0)[1] == 0
 
-    def lead_out(self, block: Iterable[str]) -> None:
+    def connect_outbound(self, block: Iterable[str]) -> None:
         command = ["pasta", "--config-net", "--quiet", "--runas", "0:0", "--no-netns-quit"]
         # By default it would join the sandbox's loopback and ports to the node's, in both directions.
-        command += ["--no-map-gw", "-t", "none", "-u", "none", "-T", "none", "-U", "none", "--dns-forward", _STAND_IN]
+        command += [
+            "--no-map-gw",
+            "-t",
+            "none",
+            "-u",
+            "none",
+            "-T",
+            "none",
+            "-U",
+            "none",
+            "--dns-forward",
+            _DNS_FORWARDER,
+        ]
         command += ["--netns", self._path, "--netns-only"]
         # It is root only of the user namespace that it starts in. Once ready it goes into the background.
         join = functools.partial(linux.join, self._owner, linux.NEW_USER)
@@ -98,7 +112,7 @@ class Network:
             raise IsolationUnavailable("The sandbox's routes could not be set. Check [sandbox] block in the config.")
 
     def give_sockets(self, connection: socket.socket) -> None:
-        """Unconnected ones, for IPv4 and then IPv6. A socket stays in the namespace where it was made."""
+        """Send an unconnected IPv4 socket and an IPv6 one. A socket stays in the namespace where it was made."""
 
         def give() -> None:
             made = [socket.socket()]
@@ -110,7 +124,7 @@ class Network:
 
 
 def _prohibit(networks: Iterable[str]) -> None:
-    """`ip route add prohibit`, for images that lack `ip`."""
+    """Block these networks as `ip route add prohibit` would. Many images lack `ip`."""
     new_route, flags, main_table, static, prohibit, destination = 24, 0x505, 254, 4, 8, 1
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW) as netlink:
         for network in map(ipaddress.ip_network, networks):
@@ -125,7 +139,7 @@ def _prohibit(networks: Iterable[str]) -> None:
 
 
 def socket_in(dialer: str, host: str) -> socket.socket:
-    """For the actor: a socket in the sandbox, of the family that `host` needs. It blocks."""
+    """Get the actor a socket in the sandbox's network, of the family that `host` needs. This blocks."""
     with socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(10)
         connection.connect(dialer)
@@ -139,7 +153,7 @@ def socket_in(dialer: str, host: str) -> socket.socket:
 
 
 def listening(pid: int) -> dict[int, str]:
-    """The address of each port that is listened on in a process's network namespace."""
+    """Map each listening port in a process's network namespace to its address."""
     ports: dict[int, str] = {}
     for table in ("tcp", "tcp6"):
         with contextlib.suppress(OSError):

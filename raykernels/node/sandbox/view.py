@@ -31,33 +31,33 @@ _NAMED_BY = (
 _FOR_GPUS = ("/sys/bus/pci", "/sys/devices/pci*", "/sys/module/nvidia*")
 
 
-def readable(sandbox_spec: SandboxSpec) -> list[Path]:
-    """The system, this Python with what it imports from, and what the operator has listed."""
-    patterns = [*_SYSTEM, *(f"/etc/{name}" for name in _ETC), *(_FOR_GPUS if sandbox_spec.gpus else ())]
+def readable(spec: SandboxSpec) -> list[Path]:
+    """Return the paths that a sandbox may read: the system's, this Python's, and those that the operator lists."""
+    patterns = [*_SYSTEM, *(f"/etc/{name}" for name in _ETC), *(_FOR_GPUS if spec.gpus else ())]
     ours = [sys.prefix, sys.base_prefix, os.path.realpath(sys.executable), str(Path(__file__).parents[2]), *sys.path]
     ours += [path for value in environment.matching(os.environ, _NAMED_BY).values() for path in value.split(":")]
-    # Being on a search path is no reason to show these.
-    crowded = [Path(os.path.expanduser(path)).resolve() for path in ("~", "/tmp", "/etc", tempfile.gettempdir())]
+    # These folders contain private files, so they stay hidden even if they are on a search path.
+    private = [Path(os.path.expanduser(path)).resolve() for path in ("~", "/tmp", "/etc", tempfile.gettempdir())]
     found = [Path(path) for pattern in patterns for path in glob.glob(pattern)]
     for path in (Path(path) for path in ours if os.path.isabs(path) and os.path.exists(path)):
-        if not any(folder.is_relative_to(path.resolve()) for folder in crowded):
+        if not any(folder.is_relative_to(path.resolve()) for folder in private):
             found += [path, path.resolve()]
-    return _outermost(_carved([*found, *map(Path, sandbox_spec.readable)], sandbox_spec.hidden))
+    return _outermost(_without_hidden([*found, *map(Path, spec.readable)], spec.hidden))
 
 
-def writable(sandbox_spec: SandboxSpec) -> list[Path]:
-    return [*_carved(map(Path, sandbox_spec.writable), sandbox_spec.hidden), Path(sandbox_spec.scratch)]
+def writable(spec: SandboxSpec) -> list[Path]:
+    return [*_without_hidden(map(Path, spec.writable), spec.hidden), Path(spec.scratch)]
 
 
-def _carved(paths: Iterable[Path], hidden: Iterable[str]) -> Iterator[Path]:
-    """In place of a folder that holds something hidden, the rest of what it holds."""
+def _without_hidden(paths: Iterable[Path], hidden: Iterable[str]) -> Iterator[Path]:
+    """Yield the paths that are not hidden. A folder that contains a hidden path is replaced by its other entries."""
     hidden = list(hidden)
     for path in paths:
         real = os.path.realpath(path)
         if real in hidden:
             continue
         if any(secret.startswith(real.rstrip("/") + "/") for secret in hidden):
-            yield from _carved((child for child in sorted(path.iterdir()) if not child.is_symlink()), hidden)
+            yield from _without_hidden((child for child in sorted(path.iterdir()) if not child.is_symlink()), hidden)
         else:
             yield path
 
@@ -71,7 +71,7 @@ def _outermost(paths: Iterable[Path]) -> list[Path]:
 
 
 def gpus(root: Path = Path("/")) -> dict[str, str]:
-    """The device of each NVIDIA GPU here, under its index and its UUID: Ray may use either."""
+    """Map the index and the UUID of each NVIDIA GPU to its device file. Ray may use either."""
     devices: dict[str, str] = {}
     for file in sorted((root / "proc/driver/nvidia/gpus").glob("*/information")):
         facts = dict(re.findall(r"^([^:\n]+):\s*(.*)$", file.read_text(), re.MULTILINE))
@@ -81,7 +81,7 @@ def gpus(root: Path = Path("/")) -> dict[str, str]:
     return devices
 
 
-def devices(sandbox_spec: SandboxSpec) -> list[str]:
-    """Beyond /dev/null and its like."""
-    common = ["/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools"] if sandbox_spec.gpus else []
-    return [*sandbox_spec.gpus, *filter(os.path.exists, common)]
+def devices(spec: SandboxSpec) -> list[str]:
+    """Return the device files that a sandbox gets in addition to /dev/null and its like."""
+    common = ["/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools"] if spec.gpus else []
+    return [*spec.gpus, *filter(os.path.exists, common)]

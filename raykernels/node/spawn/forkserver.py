@@ -1,7 +1,7 @@
-"""The template: a single-threaded process that has imported ipykernel, and forks a nanny for each connection.
+"""The fork server: a single-threaded process that has imported ipykernel, and forks a nanny for each connection.
 
 It keeps a few nannies forked ahead, each with a prewarmed kernel that is initialised and waits for its claim.
-A sandbox holds one namespace's scratch, so those are forked ahead for the few that last asked for one.
+A sandbox contains one namespace's scratch, so sandboxed kernels are prewarmed only for the latest few specs.
 """
 
 from __future__ import annotations
@@ -31,23 +31,25 @@ WARM_SANDBOXES, WARM_FOR = 4, 3600
 
 class Server:
     def __init__(self, control: socket.socket, recipe: Recipe) -> None:
-        self._control, self._recipe = control, recipe
-        self._plain, self._sandboxed = _listen(recipe.socket), _listen(recipe.socket + protocol.SANDBOXED)
+        self._control = control
+        self._recipe = recipe
+        self._plain = _listen(recipe.socket)
+        self._sandboxed = _listen(recipe.socket + protocol.SANDBOXED)
         self._signals = children.Signals()
         self._nannies: dict[int, str] = {}
-        """The name of each one's folder and cgroups."""
+        """The name of each nanny's folder and cgroups, by pid."""
         self._prewarmed: dict[int, tuple[SandboxSpec | None, socket.socket]] = {}
         self._asked_for: dict[SandboxSpec, float] = {}
         """The sandboxes that were last asked for, and when; the latest comes last."""
         self._expected: list[float] = []
-        """Until when a prewarmed kernel is kept for each kernel that is on its way."""
+        """For each kernel that is about to start, the time until which an extra prewarmed kernel is kept."""
         self._refill_at = 0.0
 
     def serve(self) -> None:
         children.adopt_orphans()
         protocol.send(self._control, Ready(pid=os.getpid()))
         while True:
-            wanted = self._tend()
+            wanted = self._prune_prewarmed()
             timeout = max(0, self._refill_at - time.monotonic()) if wanted else 60 if self._prewarmed else None
             watched = [self._control, self._plain, self._sandboxed, self._signals.socket]
             readable = select.select(watched, [], [], timeout)[0]
@@ -71,8 +73,8 @@ class Server:
             if wanted and not readable:
                 self._fork_nanny(wanted[0])
 
-    def _tend(self) -> list[SandboxSpec | None]:
-        """Drop the prewarmed kernels that are no longer worth keeping, and say which are missing."""
+    def _prune_prewarmed(self) -> list[SandboxSpec | None]:
+        """Drop the prewarmed kernels that are no longer wanted, and return the specs of those that are missing."""
         recent = list(self._asked_for.items())[-WARM_SANDBOXES:] if self._recipe.prewarm_count else []
         self._asked_for = {sandbox_spec: at for sandbox_spec, at in recent if time.monotonic() < at + WARM_FOR}
         self._expected = [until for until in self._expected if time.monotonic() < until]
@@ -108,7 +110,7 @@ class Server:
         close += [prewarmed for _, prewarmed in self._prewarmed.values()]
         # Under an older Landlock, a name that cannot be guessed is what guards the sockets in its folder.
         name = cgroup_limit.PREFIX + os.urandom(10).hex()
-        pid = children.fork(lambda: nanny.keep(theirs, self._recipe, sandbox_spec, name), close)
+        pid = children.fork(lambda: nanny.main(theirs, self._recipe, sandbox_spec, name), close)
         theirs.close()
         self._nannies[pid] = name
         self._prewarmed[pid] = sandbox_spec, ours
@@ -127,7 +129,7 @@ class Server:
             self._asked_for.pop(sandbox_spec, None)
             self._asked_for[sandbox_spec] = time.monotonic()
         del self._expected[:1]
-        ready = (pid for pid, (its_sandbox_spec, _) in self._prewarmed.items() if its_sandbox_spec == sandbox_spec)
+        ready = (pid for pid, (spec, _) in self._prewarmed.items() if spec == sandbox_spec)
         with self._prewarmed.pop(next(ready, 0) or self._fork_nanny(sandbox_spec, connection))[1] as prewarmed:
             socket.send_fds(prewarmed, [b"!"], [connection.fileno()])
 

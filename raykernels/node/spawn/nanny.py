@@ -29,20 +29,21 @@ from ..protocol import Claim, Exited, Failed, Interrupt, Limits, Line, Peek, Rea
 from ..sandbox import isolation
 from ..sandbox.box import Box
 
-LAST_WORDS = 2000
+OUTPUT_TAIL = 2000
 CGROUP_TICK = 0.25
 
 
 class Nanny:
     def __init__(self, recipe: Recipe, sandbox_spec: SandboxSpec | None, home: Path) -> None:
-        self._recipe, self._sandbox_spec = recipe, sandbox_spec
+        self._recipe = recipe
+        self._sandbox_spec = sandbox_spec
         self._home = self._folder = home
         self._box: Box | None = None
         self.cgroup_limit = cgroup_limit.CgroupLimit(home.name)
         self._signals = children.Signals()
         self._output, self._output_end = socket.socketpair()
         self._sockets = [self._output]
-        self._last_words = b""
+        self._output_tail = b""
         self._pid = 0
         (home / "tmp").mkdir()
 
@@ -74,7 +75,8 @@ class Nanny:
                 protocol.send(self._actor, exited)
 
     def _ready(self, cwd: str, by_message: bool) -> Ready:
-        box, folder = self._box, str(self._folder)
+        box = self._box
+        folder = str(self._folder)
         ready = Ready(self._pid, os.getpid(), folder, str(self._home), cwd, dict(self._connection), by_message)
         return replace(ready, sandbox=box.info, dialer=box.dialer.getsockname() if box.dialer else "") if box else ready
 
@@ -95,7 +97,7 @@ class Nanny:
         )[1]
 
         def child() -> None:
-            if not self._box or self._box.info.method != "bubblewrap":  # which ends with the nanny by itself
+            if not self._box or self._box.info.method != "bubblewrap":  # bubblewrap ends with the nanny by itself
                 children.die_with_parent()
             for stream in (1, 2):
                 os.dup2(self._output_end.fileno(), stream)
@@ -118,14 +120,14 @@ class Nanny:
             self._discard()
             self._start(lambda pipe: self._exec_other(claim, claim.kernel_name or "", pipe))
             return self._watch(self._pipe)
-        answer = self._offer(claim)
+        answer = self._send_claim(claim)
         if isinstance(answer, Unfit | Exited) and not os.path.lexists(self._folder / kernel.CLAIMED):
             self._discard()
             self._start(lambda pipe: self._exec_ipython(claim, pipe))
-            answer = self._offer(claim)
+            answer = self._send_claim(claim)
         return answer
 
-    def _offer(self, claim: Claim) -> Line | None:
+    def _send_claim(self, claim: Claim) -> Line | None:
         with contextlib.suppress(OSError):  # a prewarmed kernel that has died shows as Exited
             protocol.send(self._pipe, claim)
         return self._watch(self._pipe)
@@ -149,7 +151,7 @@ class Nanny:
         self._exec(claim, [*environment.python_command("inkernel.kernel"), *arguments], {})
 
     def _exec_other(self, claim: Claim, name: str, pipe: socket.socket) -> None:
-        """In the child, for a kernelspec in scratch must be read only inside its sandbox."""
+        """Exec another kernelspec. This runs in the child: a kernelspec in scratch must be read only in its sandbox."""
         manager = KernelSpecManager()
         own = environment.packages(Path(claim.scratch)).root / "share/jupyter/kernels"
         manager.kernel_dirs = [str(own), *manager.kernel_dirs]
@@ -164,7 +166,7 @@ class Nanny:
         self._exec(claim, argv, spec.env)
 
     def _watch(self, pipe: socket.socket | None = None) -> Line | None:
-        """Until the kernel says something on `pipe`, exits or is claimed; None if the actor goes first."""
+        """Wait for a message from `pipe` or the actor, or the kernel's exit, and return it. None means stop."""
         watched = [self._actor, self._output, self._signals.socket, *([pipe] if pipe else [])]
         dialer = self._box and self._box.dialer
         watched += [dialer] if dialer else []
@@ -176,7 +178,7 @@ class Nanny:
             if self._box and dialer in readable:
                 self._box.answer_dial()
             if self._output in readable:
-                self._last_words = (self._last_words + self._output.recv(65536))[-LAST_WORDS:]
+                self._output_tail = (self._output_tail + self._output.recv(65536))[-OUTPUT_TAIL:]
             if pipe and pipe in readable:
                 if answer := _answer(pipe):
                     return answer
@@ -186,7 +188,7 @@ class Nanny:
                     return None
                 if (code := children.reap().get(self._pid)) is not None:
                     children.kill_children()
-                    return Exited(code, self._last_words.decode(errors="replace"))
+                    return Exited(code, self._output_tail.decode(errors="replace"))
             if self._actor in readable:
                 order = protocol.receive(self._actor)
                 if isinstance(order, Limits):
@@ -198,19 +200,18 @@ class Nanny:
 
 
 def _answer(pipe: socket.socket) -> Line | None:
-    """By now a kernel may have run its user's code, so it cannot make the nanny wait, or say much."""
+    """Read the kernel's answer. It may have run user code by now, so it gets one short read and is not trusted."""
     with contextlib.suppress(OSError, msgspec.DecodeError):
         if isinstance(answer := protocol.parse(pipe.recv(65536)), Ready | Unfit | Failed):
             return answer
     return None
 
 
-def keep(template: socket.socket, recipe: Recipe, sandbox_spec: SandboxSpec | None, name: str) -> None:
+def main(template: socket.socket, recipe: Recipe, sandbox_spec: SandboxSpec | None, name: str) -> None:
     children.adopt_orphans()
     (home := Path(environment.short_tmp(), name)).mkdir(mode=0o700)
-    nanny = Nanny(
-        recipe, sandbox_spec, home
-    )  # held to the end: the actor reads the closing of its socket as "all gone"
+    # The nanny's socket must stay open until the cleanup is done: the actor takes its closing to mean that.
+    nanny = Nanny(recipe, sandbox_spec, home)
     try:
         with contextlib.suppress(ConnectionError):
             nanny.run(template)

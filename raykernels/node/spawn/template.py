@@ -1,8 +1,8 @@
-"""Starts a fork server, and holds it."""
+"""Starts a fork server, and controls it."""
 
 from __future__ import annotations
 
-import contextlib
+import logging
 import os
 import signal
 import socket
@@ -12,13 +12,14 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from ... import logs
 from ...errors import InvalidRequest
 from .. import environment, protocol
 from ..protocol import Failed, OneMore, Ready, Recipe
 
 
 def _remove_after_us(folder: str) -> socket.socket:
-    """Once the socket is closed. `ray.kill` kills an actor's children too, so this is left to a grandchild."""
+    """Remove `folder` once the returned socket closes. A grandchild does it, since `ray.kill` kills children."""
     ours, theirs = socket.socketpair()
     with theirs:
         script = 'exec 3<&0; (read _ <&3; rm -rf "$0") &'
@@ -29,10 +30,10 @@ def _remove_after_us(folder: str) -> socket.socket:
 class Template:
     def __init__(self, preload: Sequence[str], prewarm_count: int, variables: dict[str, str], cwd: str) -> None:
         folder = tempfile.mkdtemp(prefix="raykernels-template-", dir=environment.short_tmp())
-        self._janitor = _remove_after_us(folder)
+        self._cleanup_socket = _remove_after_us(folder)
         self._recipe = Recipe(f"{folder}/socket", tuple(preload), prewarm_count)
         answer = self._launch(variables, cwd)
-        if answer is None and self._process.wait() == -signal.SIGKILL:  # by somebody else, so it may do better
+        if answer is None and self._process.wait() == -signal.SIGKILL:  # Something else killed it, so try again.
             answer = self._launch(variables, cwd)
         if isinstance(answer, Failed):
             raise InvalidRequest(answer.reason)
@@ -54,9 +55,9 @@ class Template:
                 start_new_session=True,
             )
         # Ray's workers run at nice 15, which is for batch work. Only a privileged process may undo it.
-        with contextlib.suppress(OSError):
+        with logs.ignoring("raise the fork server's priority", OSError, level=logging.DEBUG):
             os.setpriority(os.PRIO_PROCESS, self._process.pid, 0)
-        with contextlib.suppress(ConnectionError):
+        with logs.ignoring("send the fork server its recipe", ConnectionError):
             protocol.send(self._control, self._recipe)
             return protocol.receive(self._control)
         return None
