@@ -8,11 +8,12 @@ from typing import NoReturn
 from ...errors import AccessDenied
 
 HOOK = f"{__name__}.hook"
+_HOOK_OF_0_1 = "raykernels.node.sandbox.no_ray.hook"
 
 
 def applies() -> bool:
     """Whether this process is in such a sandbox."""
-    return os.environ.get("RAY_RUNTIME_ENV_HOOK") == HOOK
+    return os.environ.get("RAY_RUNTIME_ENV_HOOK") in (HOOK, _HOOK_OF_0_1)
 
 
 def hook(runtime_env: object) -> NoReturn:
