@@ -12,7 +12,7 @@ import click
 from IPython.core.completer import SimpleCompletion
 from IPython.core.error import UsageError
 
-from .. import display
+from .. import compat, display  # noqa: F401  (a running process of release 0.1 imports this file late)
 from ..errors import CellError, InvalidRequest, RayKernelsError, StateLoss
 from ..node.inkernel import own
 from ..units import format_resources

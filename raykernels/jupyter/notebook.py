@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from IPython.display import publish_display_data
 
-from .. import display
+from .. import compat, display  # noqa: F401  (a running process of release 0.1 imports this file late)
 from ..errors import InvalidRequest, KernelNotFound
 from ..model import KernelInfo
 from ..node.inkernel import own
