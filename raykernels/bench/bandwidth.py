@@ -28,7 +28,7 @@ class Meter:
 
     @contextlib.contextmanager
     def proxy(self, host: str, port: int) -> Iterator[int]:
-        """A port on loopback that leads to `host:port`."""
+        """Yield a port on loopback that leads to `host:port`."""
 
         def carry(near: socket.socket, *_: object) -> None:
             with contextlib.suppress(OSError), socket.create_connection((host, port)) as far:
@@ -47,7 +47,7 @@ class Meter:
                 server.shutdown()
 
     def take(self) -> int:
-        """The bytes that have passed since the last time."""
+        """Return the bytes that have passed since the last call."""
         sizes, self._sizes = self._sizes, []
         return sum(sizes)
 
@@ -87,6 +87,6 @@ def _ours(bench: Bench, stack: contextlib.ExitStack) -> tuple[Meter, BlockingKer
 def _plain(stack: contextlib.ExitStack) -> tuple[Meter, BlockingKernelClient]:
     meter, manager = Meter(), stack.enter_context(running(local_manager()))
     with client_of(manager.get_connection_info()) as direct:
-        run_cell(direct, "pass")  # it listens
+        run_cell(direct, "pass")  # This waits until the kernel listens.
     ports = {name: stack.enter_context(meter.proxy(manager.ip, getattr(manager, name))) for name in port_names}
     return meter, stack.enter_context(client_of({**manager.get_connection_info(), **ports}))

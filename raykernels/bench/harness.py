@@ -55,7 +55,7 @@ class Row(Struct, frozen=True):
     ratio: float
     meaning: str
     target: str = ""
-    """For the ratio, such as "10 or more"."""
+    """The ratio that is aimed for, such as "10 or more"."""
 
 
 def times_less(
@@ -72,13 +72,13 @@ def times_as_much(
 
 @dataclass
 class Bench:
-    """Each benchmark is a module with `measure(bench) -> list[Row]`."""
+    """The context of a run. Each benchmark is a module with `measure(bench) -> list[Row]`."""
 
     cluster: str | None = None
     runs: int = 10
     progress: Callable[[str, int, int], None] = field(default=lambda what, done, total: None)
     owned: bool = False
-    """The cluster was started for this run, so its config may be changed."""
+    """Whether the cluster was started for this run, so that its config may be changed."""
     notes: list[str] = field(default_factory=list)
     """What was left out, and why."""
 
@@ -128,7 +128,7 @@ def settle(within: float = 10) -> None:
 
 
 def run_cell(client: BlockingKernelClient, code: str, timeout: float = 120) -> float:
-    """Milliseconds until the reply and all the output have come."""
+    """Run a cell, and return the milliseconds until its reply and all its output have come."""
     began = time.perf_counter()
     reply = client.execute_interactive(code, timeout=timeout, output_hook=lambda message: None, allow_stdin=False)
     if reply["content"]["status"] != "ok":
@@ -138,7 +138,7 @@ def run_cell(client: BlockingKernelClient, code: str, timeout: float = 120) -> f
 
 @contextlib.contextmanager
 def client_of(connection: Mapping[str, Any] | str) -> Iterator[BlockingKernelClient]:
-    """The one client that every kernel is measured with. `connection` is a connection file, or what one holds."""
+    """Yield the client that every kernel is measured with. `connection` is a connection file, or its content."""
     client = BlockingKernelClient()
     if isinstance(connection, str):
         client.load_connection_file(connection)
@@ -177,5 +177,5 @@ def manager_of(spec: Mapping[str, Any]) -> KernelManager:
 
 
 def local_manager() -> KernelManager:
-    """Of a plain ipykernel in this Python, whatever kernelspecs are installed."""
+    """Return the manager of a plain ipykernel in this Python, whatever kernelspecs are installed."""
     return manager_of(get_kernel_dict())

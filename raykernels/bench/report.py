@@ -66,7 +66,7 @@ def show(report: Report, as_json: bool) -> None:
 
 
 def advantage(row: Row) -> float:
-    """How many times better ours is. More is better only for rates, and for the share of a CPU that a cell gets."""
+    """Return how many times better ours is. More is better only for rates, and for a cell's share of a CPU."""
     ratio = row.ours.median / row.baseline.median
     return ratio if row.unit.endswith("/s") or row.unit == "%" else 1 / ratio
 

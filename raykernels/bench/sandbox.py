@@ -1,4 +1,4 @@
-"""From the request for a sandboxed kernel to its first result."""
+"""Measures the time from the request for a sandboxed kernel to its first result."""
 
 from __future__ import annotations
 

@@ -109,7 +109,7 @@ def _growing(bench: Bench) -> list[Row]:
 
 @contextlib.contextmanager
 def _bare_actors(bench: Bench, count: int) -> Iterator[Callable[[int], list[int]]]:
-    """Actors that do nothing. It gives a function that keeps only so many, and returns their pids."""
+    """Start actors that do nothing. Yield a function that keeps only so many of them, and returns their pids."""
 
     def keep(count: int) -> list[int]:
         assert driver.stdin and driver.stdout
@@ -134,7 +134,7 @@ def _head(kernel_pid: int | None) -> psutil.Process:
 
 
 def _cpu(bench: Bench, head: psutil.Process, bare_pids: list[int]) -> Row:
-    """Both sides are watched over the same seconds, since what Ray's workers use drifts by more than is sought."""
+    """Compare idle CPU use over the same seconds, since Ray's workers drift by more than the difference."""
     actors = [process for process in head.children(recursive=True) if "".join(process.cmdline()[:1]).startswith(_OURS)]
     ours = [process.pid for actor in actors for process in (actor, *actor.children(recursive=True))]
     samples = []

@@ -26,7 +26,7 @@ EMPTY, FULL = "empty cluster", "full cluster"
 TASK = 0.25
 """Seconds of CPU in a batch task."""
 BUSY, PERIOD, PARK_AFTER = 2, 20, 0.5
-"""A notebook's day, sped up."""
+"""A notebook's pattern of work, sped up: seconds busy, seconds per cycle, and idle seconds until it parks."""
 
 _SPIN = """
 import contextlib, os, time
@@ -68,14 +68,14 @@ class Batch:
         return self._ask("done")
 
     def wait_until_cpus_are(self, *, free: bool) -> None:
-        """All of them or not all, as `ray.available_resources()` has it."""
+        """Wait until all the CPUs are free, or until some are not, by `ray.available_resources()`."""
         deadline = time.monotonic() + 60
         while self._ask("all free") != free and time.monotonic() < deadline:
             time.sleep(0.005)
 
     @contextlib.contextmanager
     def running(self, *, endless: bool = False) -> Iterator[None]:
-        """Endless tasks never give a CPU back, so a kernel beside them stays a borrower."""
+        """Run the batch job. `endless` tasks never give a CPU back, so a kernel beside them stays a borrower."""
         done = self._ask("start")
         try:
             deadline = time.monotonic() + 10

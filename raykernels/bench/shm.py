@@ -32,7 +32,7 @@ TURNS = 3
 
 
 class Stream(NamedTuple):
-    """GiB a second, for each turn of the store."""
+    """The speeds of put and get in GiB a second, for each time that the store was turned over."""
 
     filesystem: str
     put: list[float]
@@ -80,7 +80,7 @@ def _disk() -> Path:
 
 
 def _run(folder: Path, capacity: int) -> Stream:
-    """In a process of its own, since this one may be connected to another Ray."""
+    """Measure one store in a new process, since this one may be connected to another Ray."""
     with tempfile.TemporaryDirectory(prefix="raykernels-", dir=short_tmp()) as session:
         command = [sys.executable, "-m", __name__, str(folder), str(capacity), session]
         done = subprocess.run(command, env={**os.environ, **QUIET}, capture_output=True, text=True)

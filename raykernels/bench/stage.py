@@ -1,4 +1,4 @@
-"""Sets the stage for a run: a cluster, compiled bytecode and a progress bar."""
+"""Prepares a run: a cluster, compiled bytecode and a progress bar."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ for name in '''ipykernel.kernelapp ipykernel.debugger raykernels.node.spawn.fork
 
 @contextlib.contextmanager
 def staged(address: str | None, runs: int, *, cluster: bool = True) -> Iterator[Bench]:
-    """On the cluster that `start` would find. Where that is the embedded one, on another that is ours alone."""
+    """Yield a Bench on the cluster that `start` would find. If that is the embedded one, a private one is used."""
     owned = cluster and clusters.find(address).embedded
     # Leaving by an exception is what ends the kernels and the cluster.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
@@ -46,7 +46,7 @@ def staged(address: str | None, runs: int, *, cluster: bool = True) -> Iterator[
 
 
 def _compile() -> None:
-    """An interpreter that compiles its imports at every start would make a local kernel look slow."""
+    """Compile the imports' bytecode. Compiling it at every start would make a local kernel look slow."""
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     subprocess.run([sys.executable, "-c", _IMPORT_ALL], check=True, capture_output=True)
 

@@ -1,4 +1,4 @@
-"""From the request for a kernel to its first result."""
+"""Measures the time from the request for a kernel to its first result."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def local(stack: contextlib.ExitStack) -> Mapping[str, Any]:
 
 
 def first_result(begin: Begin, code: str = "6 * 7") -> float:
-    """In milliseconds."""
+    """Start a kernel, and return the milliseconds until its first cell's result."""
     settle(5)
     with contextlib.ExitStack() as stack:
         began = time.perf_counter()
@@ -108,7 +108,7 @@ def _warm(bench: Bench) -> list[Row]:
 
 
 def _bare_imports() -> float:
-    """What any launcher on asyncio and ZMQ must do before it can even ask for a kernel."""
+    """Time the imports that any launcher on asyncio and ZMQ needs before it can ask for a kernel."""
     settle(5)
     with subprocess.Popen([sys.executable, "-c", "import asyncio, zmq; print()"], stdout=subprocess.PIPE) as python:
         began = time.perf_counter()

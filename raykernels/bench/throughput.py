@@ -22,7 +22,7 @@ WHOLE, PIECES = "bare CurveZMQ, whole", "bare CurveZMQ, in pieces"
 
 
 def speed(client: BlockingKernelClient) -> float:
-    """In MB/s."""
+    """Return the speed, in MB/s, at which one large buffer comes from the kernel."""
     return BUFFER / 1000 / run_cell(client, SEND_BUFFER, timeout=600)
 
 

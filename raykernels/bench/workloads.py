@@ -9,7 +9,7 @@ class Workload(NamedTuple):
     name: str
     cell: str
     target: str = ""
-    """How many times fewer bytes than plain ZMQ."""
+    """The aim, in times fewer bytes than plain ZMQ."""
     needs: str = ""
     setup: str = ""
 

@@ -1,4 +1,4 @@
-"""The HTTP front door: Jupyter's gateway protocol, and JupyterHub's tokens exchanged for credentials."""
+"""The HTTP gateway. It serves Jupyter's gateway protocol, and exchanges JupyterHub's tokens for credentials."""
 
 from __future__ import annotations
 

@@ -13,12 +13,12 @@ from tornado.httpserver import HTTPServer
 from ..client import loop
 from ..client.discovery.clusters import Endpoint
 from ..errors import AccessDenied, InvalidRequest
-from ..net.rpc import spawn
+from ..net.tasks import TaskGroup
 from ..wire.users import WhoAmI
 from . import handlers
 from .accounts import Accounts
 from .hub import Hub
-from .line import Line
+from .relay_client import RelayClient
 from .settings import Settings
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,8 @@ def application(settings: Settings, accounts: Accounts) -> web.Application:
 
 
 async def serve(endpoint: Endpoint, settings: Settings, stop: asyncio.Event) -> None:
-    own, hub = Line(endpoint), None
+    own = RelayClient(endpoint)
+    hub = None
     credential = await own.ask(WhoAmI())
     if settings.hub:
         if credential and credential.namespace:
@@ -61,21 +62,23 @@ async def serve(endpoint: Endpoint, settings: Settings, stop: asyncio.Event) -> 
         server.listen(settings.port, settings.ip)
     except OSError as error:
         raise InvalidRequest(f"Cannot listen on {settings.url}: {error.strerror}. Change --ip or --port.") from None
-    tasks = [spawn(accounts.tend()), *([spawn(hub.watch())] if hub else [])]
+    tasks = TaskGroup()
+    tasks.spawn(accounts.forget_silent())
+    if hub:
+        tasks.spawn(hub.watch())
     log.info("The gateway to %s is at %s", endpoint.title, settings.url)
     await stop.wait()
     server.stop()
-    for task in tasks:
-        task.cancel()
+    tasks.cancel()
     accounts.close()
     own.close()
-    await asyncio.sleep(0.1)  # the websockets' last frames
+    await asyncio.sleep(0.1)  # Tornado needs a moment to send the websockets' last frames.
     log.info("Stopped. Its kernels run on.")
 
 
 def run(endpoint: Endpoint, settings: Settings) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger(__package__).setLevel(logging.INFO)
+    logging.getLogger("raykernels").setLevel(logging.INFO)
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: loop.get().call_soon_threadsafe(stop.set))

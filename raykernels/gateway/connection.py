@@ -1,9 +1,8 @@
-"""For a user's server in gateway mode, in place of Jupyter's own websocket class."""
+"""A replacement for Jupyter's websocket class, for a user's server that runs in gateway mode."""
 
 from __future__ import annotations
 
 import asyncio
-import contextlib
 from collections import deque
 from typing import Any
 
@@ -14,6 +13,8 @@ from tornado.httpclient import HTTPClientError, HTTPRequest
 from tornado.websocket import WebSocketClientConnection, WebSocketError, websocket_connect
 from traitlets import Float
 
+from .. import logs
+from ..net.retry import Backoff
 from ..wire.codec import MAX_MESSAGE
 
 
@@ -32,7 +33,8 @@ class WebsocketConnection(BaseKernelWebsocketConnection):
         self._task = asyncio.ensure_future(self._run())
 
     async def _dial(self) -> WebSocketClientConnection:
-        client, protocol = GatewayClient.instance(), self.websocket_handler.selected_subprotocol
+        client = GatewayClient.instance()
+        protocol = self.websocket_handler.selected_subprotocol
         url = url_path_join(client.ws_url or "", client.kernels_endpoint, url_escape(self.kernel_id), "channels")
         options = client.load_connection_args(user_agent="raykernels")
         request = HTTPRequest(f"{url}?session_id={url_escape(self.session_id)}", **options)
@@ -40,27 +42,34 @@ class WebsocketConnection(BaseKernelWebsocketConnection):
         return await websocket_connect(request, max_message_size=MAX_MESSAGE, subprotocols=protocols)
 
     async def _run(self) -> None:
-        loop, browser = asyncio.get_running_loop(), self.websocket_handler
-        lost, pause = loop.time(), 0.05
-        while loop.time() < lost + self.patience:
+        browser = self.websocket_handler
+        backoff = self._backoff()
+        while True:
             try:
                 gateway = self._gateway = await self._dial()
             except (OSError, HTTPClientError, WebSocketError) as error:
                 if isinstance(error, HTTPClientError) and error.code in (401, 403, 404):
                     self.log.warning("The gateway no longer serves the kernel %s: %s", self.kernel_id, error)
                     break
+                cause = str(error)
             else:
                 self._flush()
-                with contextlib.suppress(WebSocketError):
+                with logs.ignoring("pass a message to the browser", WebSocketError):
                     while (frame := await gateway.read_message()) is not None:
                         await browser.write_message(frame, binary=isinstance(frame, bytes))
                 gateway.close()
-                self._gateway, lost, pause = None, loop.time(), 0.05
-            await asyncio.sleep(pause := min(2 * pause, 2))
+                self._gateway = None
+                backoff = self._backoff()  # Each outage gets the whole timeout.
+                cause = "the websocket closed"
+            if not await backoff.wait(cause):
+                break
         browser.close()
 
+    def _backoff(self) -> Backoff:
+        return Backoff("reach the gateway", 0.1, 2, timeout=self.patience)
+
     def _flush(self) -> None:
-        with contextlib.suppress(WebSocketError):
+        with logs.ignoring("pass a message to the gateway", WebSocketError):
             while self._outbox and self._gateway:
                 written = self._gateway.write_message(self._outbox[0], binary=isinstance(self._outbox[0], bytes))
                 written.add_done_callback(lambda done: done.cancelled() or done.exception())

@@ -20,7 +20,7 @@ _FIELDS = ("header", "parent_header", "metadata", "content")
 
 
 def read(data: str | bytes, *, v1: bool) -> tuple[Channel, Message]:
-    """The channel, and the parts from the header on."""
+    """Parse a websocket message. Return its channel, and its parts from the header on."""
     try:
         if v1:
             if isinstance(data, str) or not 6 <= (count := int.from_bytes(data[:8], "little")) <= MAX_PARTS:
@@ -49,7 +49,7 @@ def _split(data: bytes) -> list[bytes]:
 
 
 def _check_order(offsets: list[int]) -> None:
-    """Parts that overlap would make a small frame into a huge message."""
+    """Refuse parts that overlap, which would make a small frame into a huge message."""
     if offsets != sorted(offsets):
         raise ValueError
 
@@ -58,7 +58,8 @@ def write(channel: Channel, message: Message, *, v1: bool) -> str | bytes:
     name = channel.name.lower()
     if v1:
         return bytes(serialize_msg_to_ws_v1(message[HEADER:], name))
-    header, buffers = jupyter.header_of(message[HEADER]), message[BUFFERS:]
+    header = jupyter.header_of(message[HEADER])
+    buffers = message[BUFFERS:]
     short = {"msg_id": header.msg_id, "msg_type": header.msg_type, "channel": name}
     fields = b"".join(b'"%b":%b,' % (key.encode(), bytes(message[at])) for at, key in enumerate(_FIELDS, HEADER))
     text = b"{" + fields + jupyter.dumps(short if buffers else {**short, "buffers": []})[1:]

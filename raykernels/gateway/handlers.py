@@ -34,7 +34,7 @@ from .kernels import PLAIN, Served
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 MAX_SOCKETS = 32
-"""For one kernel."""
+"""The most websockets that one kernel may have."""
 MAX_UNSENT = 8 * 2**20
 STUCK_AFTER = 60
 _STATUS = {
@@ -54,17 +54,17 @@ _NO_BUFFERS = (
 
 
 @dataclass
-class Holder(User):
+class CredentialUser(User):
     account: Account | None = None
 
 
 class Identities(IdentityProvider):
-    """Tokens only. With no cookie, another site's page has nothing to ride on."""
+    """Authenticates by token only. No cookie is set, so another site's page cannot make requests as the user."""
 
-    async def get_user(self, handler: web.RequestHandler) -> Holder:
+    async def get_user(self, handler: web.RequestHandler) -> CredentialUser:
         token = self.get_token(handler) or ""
         account = await handler.settings["accounts"].identify(token, handler.request.remote_ip)
-        return Holder(account.namespace, account=account)
+        return CredentialUser(account.namespace, account=account)
 
     def is_token_authenticated(self, handler: web.RequestHandler) -> bool:
         return True
@@ -77,14 +77,14 @@ def audit(handler: web.RequestHandler, what: str) -> None:
 
 
 def log_request(handler: web.RequestHandler) -> None:
-    """Never the query, which may hold a token. Clients poll, so reading is logged only when it fails."""
+    """Log a request without its query, which may hold a token. Clients poll, so a GET is logged only if it fails."""
     if handler.request.method != "GET" or handler.get_status() != 200:
         note = getattr(handler, "note", "")
         audit(handler, f"{handler._request_summary()} {handler.get_status()} {note}".rstrip())
 
 
 class Base(APIHandler):
-    """Its `prepare` authenticates every request, whatever the route or the method."""
+    """The base of the handlers. Its `prepare` authenticates every request, whatever the route or the method."""
 
     note = ""
 
@@ -110,16 +110,18 @@ class Base(APIHandler):
             log.error("%s failed", self._request_summary(), exc_info=(typ, value, tb))
 
     def write_error(self, status_code: int, **kwargs: Any) -> None:
-        error, message = kwargs.get("exc_info", [None, None])[1], self._reason
+        error = kwargs.get("exc_info", [None, None])[1]
+        message = self._reason
         if isinstance(error, RayKernelsError):
             self.set_status(next((code for kind, code in _STATUS.items() if isinstance(error, kind)), 500))
-            message, self.note = str(error), repr(str(error)[:300])
+            message = str(error)
+            self.note = repr(str(error)[:300])
         if isinstance(error, TooFast):
             self.set_header("Retry-After", "1")
         self.finish(jupyter.dumps({"message": message, "reason": self._reason}))
 
     async def start_kernel(self, name: str | None, env: dict[str, str]) -> Served:
-        # The client's word for who it is counts for nothing.
+        # The user name comes from the credential, whatever the client sent.
         served = await self.account.start(name, {**env, "KERNEL_USERNAME": self.account.namespace})
         self.note = f"started kernel={served.info.id} profile={served.info.profile or '-'}"
         return served
@@ -132,7 +134,7 @@ class Missing(Base):
 
 
 class Health(web.RequestHandler):
-    """Needs no token. It is for probes, and JupyterHub probes a service's root."""
+    """Answers health probes without a token. JupyterHub probes a service's root."""
 
     def _request_summary(self) -> str:
         return f"{self.request.method} {self.request.path!r}"
@@ -148,7 +150,8 @@ class Version(Base):
 
 class Exchange(Base):
     def post(self) -> None:
-        ours, relays = self.account.line.access, self.settings["gateway"].relays
+        ours = self.account.relay.access
+        relays = self.settings["gateway"].relays
         self.set_header("Cache-Control", "no-store")
         self.answer({"token": access.to_token(relays or ours.relays, ours.keys, ours.namespace)})
 
@@ -240,7 +243,8 @@ class _SessionBase(Base):
                 served = await self.account.find(choice.id)
             else:
                 served = await self.start_kernel(choice.name, {"JPY_SESSION_NAME": session["path"]})
-            old, session["kernel"] = self.account.kernels.get(session.get("kernel", "")), served.info.id
+            old = self.account.kernels.get(session.get("kernel", ""))
+            session["kernel"] = served.info.id
             if old and old is not served:
                 await old.shut_down()
         self.account.sessions[session["id"]] = session
@@ -253,7 +257,8 @@ class Sessions(_SessionBase):
         self.answer(list(map(self.model, self.account.sessions.values())))
 
     async def post(self) -> None:
-        asked, sessions = self.body(_Session), self.account.prune().sessions
+        asked = self.body(_Session)
+        sessions = self.account.prune().sessions
         if not asked.path:
             raise InvalidRequest("A session needs a path.")
         if same := next((session for session in sessions.values() if session["path"] == asked.path), None):
@@ -334,9 +339,10 @@ class Channels(WebSocketMixin, WebSocketHandler, Base):
         try:
             written = self.write_message(data, binary=isinstance(data, bytes))
         except WebSocketClosedError:
+            log.debug("A message was dropped, since its websocket has closed.")
             return
         self._count(size := len(data))
-        written.add_done_callback(lambda done: done.cancelled() or done.exception())  # `on_close` tells of that
+        written.add_done_callback(lambda done: done.cancelled() or done.exception())  # `on_close` handles a failure
         written.add_done_callback(lambda done: self._count(-size))
 
     def _count(self, change: int) -> None:

@@ -57,7 +57,7 @@ def choose(
     max_message: int,
     poll: float,
 ) -> Settings:
-    """What is not given comes from the variables that JupyterHub sets for its services."""
+    """Check the options and return the settings. Defaults come from the variables that JupyterHub gives a service."""
     auth = auth or (("hub",) if "JUPYTERHUB_SERVICE_NAME" in environ else ())
     if not auth:
         raise InvalidRequest(

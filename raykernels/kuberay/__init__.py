@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from .watching import Status
 
 __all__ = ["Finding", "Status", "check", "down", "kernelspecs", "prepare", "render", "scale", "status", "up"]
-_HOMES = {"Finding": "checks", "Status": "watching", "check": "files", "kernelspecs": "files", "render": "files"}
+_MODULE_OF = {"Finding": "checks", "Status": "watching", "check": "files", "kernelspecs": "files", "render": "files"}
 
 
 def _require_extra() -> None:
@@ -27,8 +27,8 @@ def _require_extra() -> None:
 
 
 def __getattr__(name: str) -> Any:
-    """Late, so that `raykernels --help` can list the plugin without the extra."""
+    """Import a public name at first use, so that `raykernels --help` can list the plugin without the extra."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     _require_extra()
-    return getattr(importlib.import_module(f".{_HOMES.get(name, 'operations')}", __name__), name)
+    return getattr(importlib.import_module(f".{_MODULE_OF.get(name, 'operations')}", __name__), name)

@@ -1,4 +1,4 @@
-"""What is wrong with anyone's RayCluster."""
+"""Finds mistakes in any RayCluster, including one that we did not write."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from .manifests import Object
 
 Severity = Literal["fail", "warn"]
 Fault = tuple[Severity, str, str, str]
-"""Severity, check, place and message."""
+"""A fault's severity, check, place and message."""
 
 _STANDARD = {"num-cpus": "CPU", "num-gpus": "GPU", "memory": "memory"}
 _SMALLEST_SHM = 128 * 2**20
@@ -35,7 +35,7 @@ class Finding(Struct, frozen=True):
 
 
 def spec_of(document: Object) -> tuple[str, Object] | None:
-    """The place of a RayCluster's spec in a document, and the spec."""
+    """Return the place of a RayCluster's spec in a document, and the spec."""
     inner = {"RayJob": "rayClusterSpec", "RayService": "rayClusterConfig"}.get(kind := str(document.get("kind")))
     if kind == "RayCluster":
         return "spec", document.get("spec") or {}
@@ -65,7 +65,7 @@ def _env(group: Object) -> dict[str, object]:
 
 
 def _custom(text: object) -> dict[str, int] | None:
-    """The older form of resources, if both the shell that starts Ray and the autoscaler can read it."""
+    """Parse the older form of resources, if both the shell that starts Ray and the autoscaler can read it."""
     try:
         (word,) = shlex.split(str(text))
         resources = json.loads(word)
@@ -75,8 +75,8 @@ def _custom(text: object) -> dict[str, int] | None:
         return None
 
 
-def offers(group: Object) -> dict[str, float]:
-    """The resources that a group's nodes give to Ray, as far as the manifest says."""
+def ray_resources(group: Object) -> dict[str, float]:
+    """Return the resources that a group's nodes give to Ray, as far as the manifest says."""
     start = group.get("rayStartParams") or {}
     stated = {name: start[option] for option, name in _STANDARD.items() if option in start}
     stated |= _custom(start.get("resources")) or {}
@@ -87,7 +87,7 @@ def offers(group: Object) -> dict[str, float]:
 
 
 def faults(spec: Object) -> Iterator[Fault]:
-    """Places are within the spec."""
+    """Yield the faults of a RayCluster's spec. Their places are relative to the spec."""
     head = spec.get("headGroupSpec") or {}
     workers = {f"workerGroupSpecs[{at}]": group for at, group in enumerate(spec.get("workerGroupSpecs") or [])}
     groups = {"headGroupSpec": head, **workers}
@@ -98,7 +98,7 @@ def faults(spec: Object) -> Iterator[Fault]:
             continue
         for severity, check, within, message in (*_shm(group), *_resources(group), *_shape(group, v2)):
             yield severity, check, f"{place}.{within}", message
-    if workers and (cpus := offers(head).get("CPU")) != 0:
+    if workers and (cpus := ray_resources(head).get("CPU")) != 0:
         amount = f"{cpus:g} CPU{'s' * (cpus != 1)}" if cpus else "all of its machine's CPUs"
         fix = "Set resources.CPU" if head.get("resources") else "Set rayStartParams.num-cpus"
         yield "warn", "head", "headGroupSpec", f'The head offers {amount}, so work can starve it. {fix} to "0".'
@@ -107,7 +107,8 @@ def faults(spec: Object) -> Iterator[Fault]:
 
 
 def _shm(group: Object) -> Iterator[Fault]:
-    pod, start = group["template"]["spec"], group.get("rayStartParams") or {}
+    pod = group["template"]["spec"]
+    start = group.get("rayStartParams") or {}
     memory = _limit(group, "memory", ("limits",))
     if not memory:
         fix = "so Ray sizes its object store by the whole machine. Set resources.limits.memory."
@@ -128,7 +129,8 @@ def _shm(group: Object) -> Iterator[Fault]:
             problem = "With this the operator mounts no /dev/shm, which stays at 64 MiB. Leave it out."
             yield "warn", "shm", "rayStartParams.plasma-directory", problem
         return
-    place, empty = f"template.spec.volumes[{at}]", volumes[at].get("emptyDir") or {}
+    place = f"template.spec.volumes[{at}]"
+    empty = volumes[at].get("emptyDir") or {}
     if "hostPath" in volumes[at]:
         return
     needed = max(store, STORE_SHARE * (memory or 0), _SMALLEST_SHM)
@@ -142,7 +144,8 @@ def _shm(group: Object) -> Iterator[Fault]:
 
 
 def _resources(group: Object) -> Iterator[Fault]:
-    start, resources = group.get("rayStartParams") or {}, group.get("resources") or {}
+    start = group.get("rayStartParams") or {}
+    resources = group.get("resources") or {}
     if "resources" in start and _custom(start["resources"]) is None:
         problem = f"The shell or the autoscaler cannot read this. Write whole numbers, quoted as in {_QUOTED}."
         yield "fail", "resources", "rayStartParams.resources", problem
@@ -155,7 +158,8 @@ def _resources(group: Object) -> Iterator[Fault]:
             if not isinstance(value, str) and name != "resources":
                 yield "fail", "resources", f"{field}.{name}", "The API server takes only text here. Quote it."
     for name, value in resources.items():
-        place, lower = f"resources.{name}", name.lower()
+        place = f"resources.{name}"
+        lower = name.lower()
         if (amount := _amount(value)) is None or amount < 0:
             yield "fail", "resources", place, f"The operator skips {value!r}, which is no amount. Give a number."
         elif name in _STANDARD.values():
@@ -195,8 +199,9 @@ def _auth(spec: Object, groups: dict[str, Object]) -> Iterator[Fault]:
 
 
 def _versions(spec: Object, groups: dict[str, Object]) -> Iterator[Fault]:
-    """Only the tags of Ray's own images say which Ray and Python are inside."""
-    ray, python = (str(spec["rayVersion"]), "rayVersion says") if "rayVersion" in spec else None, None
+    """Yield mismatches of Ray and Python versions. Only the tags of Ray's own images say which are inside."""
+    ray = (str(spec["rayVersion"]), "rayVersion says") if "rayVersion" in spec else None
+    python = None
     for place, group in groups.items():
         if not (tag := re.search(r"(?:^|/)ray(?:-ml|-llm)?:([^@/]+)", str(_container(group).get("image")))):
             continue

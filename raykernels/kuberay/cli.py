@@ -1,4 +1,4 @@
-"""`raykernels kube`."""
+"""The `raykernels kube` commands."""
 
 from __future__ import annotations
 
@@ -171,7 +171,7 @@ def kernelspecs(file: Path, name: str | None, sys_prefix: bool, prefix: str | No
 
 @kube.command(hidden=True)
 def steward() -> None:
-    """What a head pod runs beside Ray."""
+    """Keep the service up, and suspend an idle cluster. A head pod runs this beside Ray."""
     kuberay._require_extra()
     from .steward import main
 

@@ -31,7 +31,7 @@ GROUP_LABEL = "raykernels.io/group"
 RELAY_PORT = 10070
 STATE, SCRATCH = "/var/lib/raykernels", "/scratch"
 SPARE_SHARE = 0.1
-"""Of a pod's memory: room in /dev/shm for data loaders, and not offered to Ray."""
+"""The share of a pod's memory that is left in /dev/shm for data loaders, and not given to Ray."""
 MIB = 2**20
 
 _DNS = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?")
@@ -55,8 +55,8 @@ class Pods(Section, frozen=True, kw_only=True):
     def shm(self) -> int:
         return int(-(-(self.store + self.memory * SPARE_SHARE) // MIB) * MIB)
 
-    def offers(self) -> dict[str, int]:
-        """The resources that Ray is told of. What is in /dev/shm counts against the pod's limit."""
+    def ray_resources(self) -> dict[str, int]:
+        """Return the resources to declare to Ray. What is in /dev/shm counts against the pod's limit."""
         return {"CPU": 0, "memory": self.memory - self.shm}
 
 
@@ -75,10 +75,10 @@ class Group(Pods, frozen=True, kw_only=True):
     def most(self) -> int:
         return self.min or 1 if self.max is None else self.max
 
-    def offers(self) -> dict[str, int]:
+    def ray_resources(self) -> dict[str, int]:
         # Without CPUs, no ordinary task or actor can use an isolated pod before its kernel does.
         own = {ISOLATED: 1} if self.isolated else {"CPU": int(self.cpus)}
-        return super().offers() | own | ({"GPU": self.gpus} if self.gpus else {}) | self.resources
+        return super().ray_resources() | own | ({"GPU": self.gpus} if self.gpus else {}) | self.resources
 
 
 class Volume(Section, frozen=True, kw_only=True):
@@ -131,7 +131,7 @@ class File:
 
 
 def _type_maps(kind: Any) -> None:
-    """lightkube leaves the values of maps untyped. In a pod they are all text: labels, selectors, quantities."""
+    """Type a pod's map values as text (labels, selectors, quantities). lightkube leaves them untyped."""
     if isinstance(kind, inspect.DictType):
         kind.value_type = inspect.StrType()
     within = [field.type for field in getattr(kind, "fields", ())] + list(getattr(kind, "types", ()))
@@ -141,12 +141,13 @@ def _type_maps(kind: Any) -> None:
 
 @functools.cache
 def _schema() -> inspect.Type:
-    """Ours, with Kubernetes' own for each `pod`: the API server would drop an unknown key there without a word."""
+    """Return the file's schema, with Kubernetes' own for each `pod`. The API server silently drops unknown keys."""
 
     def field(struct: Any, name: str) -> Any:
         return next(each for each in struct.fields if each.name == name)
 
-    schema, pod = inspect.type_info(Description), inspect.type_info(PodTemplateSpec)
+    schema = inspect.type_info(Description)
+    pod = inspect.type_info(PodTemplateSpec)
     field(field(pod, "spec").type.types[0], "containers").required = False  # ours is there already
     _type_maps(pod)
     for struct in (schema, field(schema, "head").type, field(schema, "groups").type.value_type):
@@ -222,7 +223,8 @@ def _check_pods(pods: Pods, place: str, reader: Reader) -> None:
 
 
 def _check_group(cluster: Description, name: str, reader: Reader) -> None:
-    group, place = cluster.groups[name], f"groups.{name}"
+    group = cluster.groups[name]
+    place = f"groups.{name}"
     _check_name(name, 40, place, reader)
     if name == "headgroup":
         raise reader.error(place, "that is KubeRay's name for the head. Choose another.")
@@ -264,12 +266,14 @@ def _settings(cluster: Description, data: dict[str, Any], reader: Reader) -> dic
 
 
 def _profile(cluster: Description, name: str, given: dict[str, Any], reader: Reader) -> dict[str, Any]:
-    """A profile's `group` becomes a label to select, and the isolation if the group is isolated."""
-    profile, place = cluster.profiles[name], f"profiles.{name}"
+    """Return a profile's config. Its `group` becomes a label to select and, if that is isolated, its isolation."""
+    profile = cluster.profiles[name]
+    place = f"profiles.{name}"
     if not _LABEL.fullmatch(name) or len(f"{cluster.name}-{name}") > 63:
         most = 62 - len(cluster.name)
         raise reader.error(place, f"this becomes part of a kernelspec's name. Use up to {most} of A-Z a-z 0-9 . _ -")
-    given, selector = dict(given), dict(profile.label_selector)
+    given = dict(given)
+    selector = dict(profile.label_selector)
     if group := given.pop("group", None):
         if group not in cluster.groups:
             raise reader.error(f"{place}.group", f"there is no group {group!r}. Known: {', '.join(cluster.groups)}.")
@@ -282,11 +286,13 @@ def _profile(cluster: Description, name: str, given: dict[str, Any], reader: Rea
     kind = {name: each for name, each in cluster.groups.items() if each.isolated == alone}
     want = {} if alone else {"CPU": 1, **profile.resources}
     able = [
-        name for name, each in kind.items() if covers(each.offers(), want) and matches(selector, cluster.labels(name))
+        name
+        for name, each in kind.items()
+        if covers(each.ray_resources(), want) and matches(selector, cluster.labels(name))
     ]
     # Ray gives nodes labels of its own, which the file cannot know.
     if not able and not any(key.startswith("ray.io/") for key in selector):
-        offers = "; ".join(f"{name} offers {format_resources(each.offers())}" for name, each in kind.items())
+        offers = "; ".join(f"{name} offers {format_resources(each.ray_resources())}" for name, each in kind.items())
         asked = "a pod of its own" if alone else format_resources(want)
         where = f" with {', '.join(f'{key}={value}' for key, value in selector.items())}" if selector else ""
         missing = f"no group is {'isolated' if alone else 'shared'}"

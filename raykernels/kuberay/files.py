@@ -1,4 +1,4 @@
-"""What is done with a file alone, with no cluster at hand."""
+"""The operations that need only a file, and no cluster."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def _findings(document: Object, reader: reading.Reader) -> list[Finding]:
 
 
 def objects(file: File) -> list[Object]:
-    """The cluster's own, once they have passed the checks: a `pod` can undo what we wrote."""
+    """Return the cluster's objects, after checking them: a user's `pod` can undo what we wrote."""
     made = manifests.of_cluster(file)
     for finding in _findings(made[-1], file.reader):
         if finding.severity == "fail":
@@ -40,7 +40,7 @@ def objects(file: File) -> list[Object]:
 
 
 def render(source: Source, *, name: str | None = None, part: Part = "all") -> list[Object]:
-    """The Kubernetes objects of a cluster's file: the administrator's part, the cluster's own, or both."""
+    """Return the Kubernetes objects of a cluster's file: the administrator's part, the cluster's own, or both."""
     file = load(source, name)
     parts = {"administrator": rights.of_administrator(file.cluster), "cluster": objects(file)}
     if part not in (*parts, "all"):
@@ -49,10 +49,11 @@ def render(source: Source, *, name: str | None = None, part: Part = "all") -> li
 
 
 def write_base(made: list[Object], folder: Path) -> None:
-    """A kustomize base, with a file for each object."""
+    """Write a kustomize base, with a file for each object."""
     files = {f"{each['kind'].lower()}-{each['metadata']['name']}.yaml": each for each in made}
     index = {"apiVersion": "kustomize.config.k8s.io/v1beta1", "kind": "Kustomization", "resources": list(files)}
-    mark, own = "# Written by `raykernels kube render`.\n", folder / "kustomization.yaml"
+    mark = "# Written by `raykernels kube render`.\n"
+    own = folder / "kustomization.yaml"
     try:
         if own.exists() and not own.read_bytes().startswith(mark.encode()):
             raise InvalidRequest(f"{own} is somebody else's work. Give the base a folder of its own.")
@@ -64,9 +65,10 @@ def write_base(made: list[Object], folder: Path) -> None:
 
 
 def check(source: Source) -> list[Finding]:
-    """What is wrong with the RayClusters in a manifest, those inside a RayJob, a RayService or a List included."""
+    """Return the faults of a manifest's RayClusters, including those inside a RayJob, a RayService or a List."""
     title, nodes = reading.documents(source)
-    findings, seen = [], False
+    findings = []
+    seen = False
     for node in nodes:
         document = (reader := reading.Reader(title)).read(node, inspect.AnyType())
         if not isinstance(document, dict):

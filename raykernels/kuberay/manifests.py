@@ -46,13 +46,13 @@ def quantity(size: int) -> str:
 
 
 def settings(file: File) -> str:
-    """What the steward reads."""
+    """Return the settings that the steward reads, as JSON."""
     wanted = {"version": 1, "suspend_after": float(file.cluster.suspend_after), "service": file.settings}
     return json.dumps(wanted, indent=2, sort_keys=True) + "\n"
 
 
 def of_cluster(file: File) -> list[Object]:
-    """Everything that `up` makes. The RayCluster is last."""
+    """Return all the objects that `up` makes. The RayCluster is last."""
     cluster = file.cluster
     head = {CLUSTER_LABEL: cluster.name, "ray.io/node-type": "head"}
     relay = {"name": "relay", "port": RELAY_PORT, "targetPort": RELAY_PORT, "protocol": "TCP"}
@@ -102,7 +102,7 @@ def _policies(cluster: Description) -> list[Object]:
 
 
 def _token(cluster: Description) -> list[Object]:
-    """Before `authOptions` the token is passed by hand, from a Secret that `up` makes."""
+    """Return the variables that pass Ray's token from a Secret, for a KubeRay that lacks `authOptions`."""
     if cluster.since(1, 5, 1):
         return []
     secret = {"secretKeyRef": {"name": f"{cluster.name}-token", "key": "auth_token"}}
@@ -135,15 +135,16 @@ def _ray_cluster(file: File) -> Object:
 
 
 def _sized(cluster: Description, pods: Pods, labels: dict[str, str]) -> Object:
-    offers, start = pods.offers(), {"object-store-memory": str(pods.store)}
+    declared = pods.ray_resources()
+    start = {"object-store-memory": str(pods.store)}
     if cluster.since(1, 5):
-        resources = {name: str(amount) for name, amount in offers.items()}
+        resources = {name: str(amount) for name, amount in declared.items()}
         return {"resources": resources, **({"labels": labels} if labels else {}), "rayStartParams": start}
     for name, option in (("CPU", "num-cpus"), ("GPU", "num-gpus"), ("memory", "memory")):
-        if name in offers:
-            start[option] = str(offers.pop(name))
-    if offers:
-        start["resources"] = json.dumps(json.dumps(offers))  # once for Ray, and once for the shell
+        if name in declared:
+            start[option] = str(declared.pop(name))
+    if declared:
+        start["resources"] = json.dumps(json.dumps(declared))  # once for Ray, and once for the shell
     if labels:
         start["labels"] = ",".join(f"{key}={value}" for key, value in labels.items())
     return {"rayStartParams": start}
@@ -199,7 +200,8 @@ def _with_users(file: File, template: Object, pods: Pods, place: str) -> Object:
 def _head(file: File) -> Object:
     cluster = file.cluster
     template = _template(cluster, cluster.head, "head")
-    spec, container = template["spec"], template["spec"]["containers"][0]
+    spec = template["spec"]
+    container = template["spec"]["containers"][0]
     spec["serviceAccountName"] = f"{cluster.name}-head"
     spec["volumes"].append({"name": "state", "persistentVolumeClaim": {"claimName": f"{cluster.name}-state"}})
     container["volumeMounts"].append({"name": "state", "mountPath": STATE})

@@ -1,4 +1,4 @@
-"""A user's `pod`, merged into the template that we wrote."""
+"""Merges a user's `pod` into the template that we wrote."""
 
 from __future__ import annotations
 
@@ -39,8 +39,10 @@ def _merge(ours: Any, theirs: Any, field: str) -> Any:
 
 
 def _check(template: dict[str, Any], pod: dict[str, Any], place: str, reader: Reader, head: bool) -> None:
-    """What the API server takes in a RayCluster, and the operator then ignores or cannot make a pod of."""
-    metadata, spec, ours = pod.get("metadata", {}), pod.get("spec", {}), template["spec"]
+    """Refuse what the API server would accept, but the operator would then ignore or fail to make a pod of."""
+    metadata = pod.get("metadata", {})
+    spec = pod.get("spec", {})
+    ours = template["spec"]
     for key in metadata.keys() - {"labels", "annotations"}:
         raise reader.error(f"{place}.metadata.{key}", "only labels and annotations can be given here.")
     for key in _OPERATORS & metadata.get("labels", {}).keys():

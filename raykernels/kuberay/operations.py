@@ -86,7 +86,7 @@ def _owner(server: Server, owner: str | bool, notes: list[str]) -> Object | None
 
 
 def _updated(live: Object, wanted: Object) -> Object:
-    """What the file says, with the replicas that the autoscaler chose and whatever others have added."""
+    """Return the spec `wanted`, with the replicas that the autoscaler chose and whatever others have added."""
     before = {group["groupName"]: group for group in live.get("workerGroupSpecs", [])}
     groups = []
     for group in wanted["workerGroupSpecs"]:
@@ -105,7 +105,7 @@ def _updated(live: Object, wanted: Object) -> Object:
 
 
 def _reshaped(old: Object, new: Object) -> list[str]:
-    """The groups that have pods, and whose pods would now be made otherwise."""
+    """Return the groups whose running pods differ from those that the new spec would make."""
 
     def shapes(spec: Object) -> dict[str, list[object]]:
         groups = [spec["headGroupSpec"] | {"groupName": "the head", "replicas": 1}, *spec["workerGroupSpecs"]]
@@ -116,7 +116,7 @@ def _reshaped(old: Object, new: Object) -> list[str]:
     return [] if old.get("suspend") else [name for name, shape in shapes(old).items() if now.get(name) != shape]
 
 
-def _gone(server: Server, name: str, timeout: float) -> None:
+def _wait_until_deleted(server: Server, name: str, timeout: float) -> None:
     deadline = time.monotonic() + timeout
     while live := server.get("RayCluster", name):
         if time.monotonic() > deadline:
@@ -163,10 +163,13 @@ def up(
 ) -> Status:
     """Make the cluster, bring it in line with the file, or resume it; wait until it serves; save it under its name.
 
-    A new cluster goes with the pod that `owner` names: by default the Jupyter pod that this runs in, if any.
+    A new cluster is deleted with the pod that `owner` names: by default the Jupyter pod that this runs in, if any.
     """
-    file, seconds, notes = load(source, name), parse_duration(timeout, "timeout"), list[str]()
-    cluster, made = file.cluster, files.objects(file)
+    file = load(source, name)
+    seconds = parse_duration(timeout, "timeout")
+    notes = list[str]()
+    cluster = file.cluster
+    made = files.objects(file)
     if _saved_elsewhere(cluster):
         raise InvalidRequest(
             f"Another cluster is saved here as {cluster.name!r}. Choose another name, or drop that one with "
@@ -175,7 +178,7 @@ def up(
     with Server(cluster.namespace, context) as server:
         if (before := _existing(server, cluster.name)) and "deletionTimestamp" in before["metadata"]:
             progress(f"Waiting for the last {cluster.name} to go.")
-            _gone(server, cluster.name, seconds)
+            _wait_until_deleted(server, cluster.name, seconds)
             before = None
         events = watching.warning_events(server, before) if before else []
         old = frozenset(event["metadata"]["resourceVersion"] for event in events)
@@ -187,16 +190,16 @@ def up(
         if before and (stale := _reshaped(before["spec"], live["spec"])):
             notes.append(f"Running pods of {', '.join(stale)} stay as they were until `kube down` and `kube up`.")
         settings = steward.digest(manifests.settings(file))
-        sight = watching.until_ready(lambda: watching.look(server, cluster, settings, old), seconds, progress)
-    assert sight.report.keys
+        seen = watching.until_ready(lambda: watching.look(server, cluster, settings, old), seconds, progress)
+    assert seen.report.keys
     advice = "An idle cluster suspends itself, and `raykernels kube up` resumes it."
     # Ray's own address changes with each head pod, so the keys alone tell this cluster from another.
-    access.save(access.named(cluster.name), Access(relays=sight.status.relays, keys=sight.report.keys, advice=advice))
-    return replace(sight.status, notes=notes)
+    access.save(access.named(cluster.name), Access(relays=seen.status.relays, keys=seen.report.keys, advice=advice))
+    return replace(seen.status, notes=notes)
 
 
 def status(source: Source, *, name: str | None = None, context: str | None = None) -> Status:
-    """How the cluster is doing."""
+    """Return the cluster's state, its groups and its warnings."""
     cluster = load(source, name).cluster
     with Server(cluster.namespace, context) as server:
         return watching.look(server, cluster).status
@@ -245,12 +248,12 @@ def down(
         if _existing(server, cluster.name) and not force and (busy := watching.look(server, cluster).report.busy):
             raise InvalidRequest(f"These kernels are busy: {', '.join(busy)}. Wait for them, or use --force.")
         # Each by name: what kubectl applied has no owner, and would stay.
-        doomed = [_identity(each) for each in reversed(manifests.of_cluster(file))] + [
+        targets = [_identity(each) for each in reversed(manifests.of_cluster(file))] + [
             ("Secret", f"{cluster.name}-token")
         ]
-        doomed = [each for each in doomed if each[0] != "PersistentVolumeClaim"]
-        doomed += [("PersistentVolumeClaim", f"{cluster.name}-{use}") for use in ("state", "scratch") if volumes]
-        deleted = ["/".join(each) for each in doomed if _ours(server.get(*each) or {}) and server.delete(*each)]
+        targets = [each for each in targets if each[0] != "PersistentVolumeClaim"]
+        targets += [("PersistentVolumeClaim", f"{cluster.name}-{use}") for use in ("state", "scratch") if volumes]
+        deleted = ["/".join(each) for each in targets if _ours(server.get(*each) or {}) and server.delete(*each)]
     if not _saved_elsewhere(cluster):
         access.named(cluster.name).unlink(missing_ok=True)
     return deleted

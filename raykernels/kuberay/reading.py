@@ -1,4 +1,4 @@
-"""YAML read by its schema: `4` and `"4"` mean the same, `1.10` stays 1.10, and a mistake is named with its line."""
+"""Reads YAML by a schema: `4` and `"4"` mean the same, `1.10` stays 1.10, and a mistake is named with its line."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ..errors import InvalidRequest
 
 MAX_BYTES = 2**20
 MAX_VALUES = 50_000
-"""Aliases let a small file stand for a huge one."""
+"""The most values in a file, after expanding aliases, which let a small file stand for a huge one."""
 MAX_DEPTH = 40
 _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 
@@ -40,7 +40,7 @@ def dump(*documents: object) -> str:
 
 
 def documents(source: str | Path | Mapping[str, Any]) -> tuple[str, list[yaml.Node]]:
-    """The source's name, and its documents that are not empty."""
+    """Return the source's name, and its documents that are not empty."""
     if isinstance(source, Mapping):
         try:
             return "The description", [_Dumper(None, sort_keys=False).represent_data(dict(source))]  # type: ignore[arg-type]
@@ -72,7 +72,7 @@ class Reader:
         self._left = MAX_VALUES
 
     def line(self, place: str) -> int | None:
-        """Of the value at `place`, or of the nearest one around it."""
+        """Return the line of the value at `place`, or of the nearest value that contains it."""
         while place and place not in self._lines:
             place = re.sub(r"(^|[.\[])[^.\[]*$", "", place)
         return self._lines.get(place)

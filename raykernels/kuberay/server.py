@@ -1,4 +1,4 @@
-"""The Kubernetes API: plain dicts in and out, retries for what passes, and errors that say what to do."""
+"""A client for the Kubernetes API. It takes and returns dicts, retries transient failures, and explains errors."""
 
 from __future__ import annotations
 
@@ -15,10 +15,12 @@ from lightkube.generic_resource import GenericGlobalResource, GenericNamespacedR
 from lightkube.types import PatchType
 
 from ..errors import AccessDenied, ClusterUnreachable, InvalidRequest, RayKernelsError
+from ..net.retry import Backoff
 from .manifests import Object, api_version
 
-WAITS = (0.1, 0.3, 1, 2, 4)
-"""Seconds between tries, unless the server names a time."""
+TRIES = 6
+FIRST_PAUSE = 0.75
+"""Seconds before the second try, unless the server names a time. All the tries take about 7 seconds."""
 _GLOBAL = ("Namespace", "PriorityClass")
 
 
@@ -40,7 +42,7 @@ def _resource(kind: str) -> Any:
 
 
 class Server:
-    """One namespace of it."""
+    """A client for one namespace of a Kubernetes API server."""
 
     def __init__(self, namespace: str, context: str | None = None) -> None:
         self.namespace = namespace
@@ -63,7 +65,7 @@ class Server:
             ) from None
         self.address: str = config.cluster.server
         self.home: str = config.namespace
-        """In a pod, the pod's own namespace."""
+        """The config's default namespace. In a pod, that is the pod's own."""
 
     def __enter__(self) -> Server:
         return self
@@ -74,20 +76,23 @@ class Server:
     def _call(self, method: str, kind: str, *arguments: Any, **options: Any) -> Any:
         if kind not in _GLOBAL:
             options["namespace"] = self.namespace
-        for wait in (*WAITS, None):
+        backoff = Backoff(f"{method} a {kind}", FIRST_PAUSE, 4, tries=TRIES)
+        while True:
             try:
                 answer = getattr(self._client, method)(_resource(kind), *arguments, **options)
                 return [dict(item) for item in answer] if method == "list" else answer and dict(answer)
             except ApiError as error:
-                if wait is None or error.response.status_code not in (429, 502, 503, 504):
+                code = error.response.status_code
+                wait = backoff.pause_after(f"HTTP {code}") if code in (429, 502, 503, 504) else None
+                if wait is None:
                     raise self._explained(error, kind, arguments[0] if arguments else "") from None
                 named = error.response.headers.get("Retry-After", "")
                 time.sleep(min(int(named), 30) if named.isdigit() else wait)
             except httpx2.LocalProtocolError:  # its text would quote the token
                 raise AccessDenied("The kubeconfig's token is empty or has a line break in it. Mend it.") from None
             except httpx2.TransportError as error:
-                if wait is None:
-                    cause = str(error).rstrip(".") or type(error).__name__
+                cause = str(error).rstrip(".") or type(error).__name__
+                if (wait := backoff.pause_after(cause)) is None:
                     raise ClusterUnreachable(
                         f"Kubernetes does not answer at {self.address}: {cause}. Check the network and the context."
                     ) from None
@@ -96,7 +101,8 @@ class Server:
                 raise AccessDenied(f"The kubeconfig's login command failed: {error}. Log in again.") from None
 
     def _explained(self, error: ApiError, kind: str, name: str) -> RayKernelsError:
-        code, said = error.response.status_code, str(error.status.message).strip().rstrip(".")
+        code = error.response.status_code
+        said = str(error.status.message).strip().rstrip(".")
         if code == 401:
             return AccessDenied(f"Kubernetes at {self.address} does not accept these credentials. Log in again.")
         if code == 403 and (" cannot " in said or "RBAC" in said):
@@ -113,7 +119,7 @@ class Server:
         if code == 409:
             return _Conflict(f"Somebody else keeps changing the {kind} {name}: {said}.")
         if code in (429, 502, 503, 504):
-            return ClusterUnreachable(f"Kubernetes is overloaded ({code}, {len(WAITS) + 1} times). Try again later.")
+            return ClusterUnreachable(f"Kubernetes is overloaded ({code}, {TRIES} times). Try again later.")
         old = " If the operator is older than the file's `kuberay`, say so there." * ("not declared in schema" in said)
         return InvalidRequest(f"Kubernetes refused the {kind} {name}: {said}.{old}")
 
@@ -124,7 +130,7 @@ class Server:
             return None
 
     def find(self, kind: str, **selectors: dict[str, str]) -> list[Object]:
-        """By `labels` or by `fields`."""
+        """List the objects of a kind, selected by `labels` or by `fields`."""
         return self._call("list", kind, **selectors)
 
     def apply(self, body: Object, *, dry_run: bool = False) -> Object:
@@ -137,7 +143,8 @@ class Server:
 
     def change_spec(self, name: str, change: Callable[[Object], Object]) -> Object:
         """Give a RayCluster the spec that `change` makes of its present one, and lose nobody's write meanwhile."""
-        for wait in (*WAITS, None):
+        backoff = Backoff(f"change the RayCluster {name}", FIRST_PAUSE, 4, tries=TRIES)
+        while True:
             if (live := self.get("RayCluster", name)) is None:
                 raise ClusterUnreachable(f"There is no cluster {name} in {self.namespace}. Run `raykernels kube up`.")
             # Naming the version makes the server answer 409 if it has moved on; a failed `test` is only a 422.
@@ -148,10 +155,9 @@ class Server:
             try:
                 return self._call("patch", "RayCluster", name, steps, patch_type=PatchType.JSON)
             except _Conflict as conflict:
-                if wait is None:
+                if (wait := backoff.pause_after(conflict)) is None:
                     raise RayKernelsError(str(conflict)) from None
                 time.sleep(wait)
-        raise AssertionError
 
     def delete(self, kind: str, name: str) -> bool:
         try:

@@ -1,4 +1,4 @@
-"""What `kube init` prints."""
+"""The example file that `kube init` prints."""
 
 STARTER = """\
 # A Ray cluster for Jupyter kernels. An administrator runs `raykernels kube prepare FILE` once;

@@ -1,4 +1,4 @@
-"""Runs on the head: keeps the service up as its settings say, tells how to reach it, and suspends an idle cluster."""
+"""The steward is a process beside Ray on the head pod. It keeps the service up, and suspends an idle cluster."""
 
 from __future__ import annotations
 
@@ -32,19 +32,19 @@ from .manifests import Object
 from .server import Server
 
 log = logging.getLogger(__name__)
-TURN = 2
-PATIENCE = 3
-"""Ray listens a little before it can be joined, so that many starts may fail before it is called a problem."""
+INTERVAL = 2
+MAX_FAILURES = 3
+"""The number of failed starts at which a problem is reported. Ray listens a little before it can be joined."""
 
 
 class Report(Struct, frozen=True, kw_only=True):
-    """The steward's word, kept in the Secret NAME-access."""
+    """The service's state and keys, which the steward publishes in the Secret NAME-access."""
 
     version: int = 1
     pod: str = ""
-    """The UID of the head pod that this is true of."""
+    """The UID of the head pod that wrote this report."""
     settings: str = ""
-    """The digest of the settings that it speaks of."""
+    """The digest of the settings that this report is about."""
     problem: str = ""
     keys: Keys | None = None
     kernels: dict[str, int] = {}
@@ -64,33 +64,35 @@ def read_report(server: Server, name: str) -> Report:
 
 
 def node_types(spec: Object) -> Object:
-    """The groups, in the form of a cluster launcher's config: with them a request that can never fit fails at once."""
+    """Return the groups as a cluster launcher's config. With it, a request that can never fit fails at once."""
     types = {}
     for group in spec.get("workerGroupSpecs", []):
         labels = {"ray.io/node-group": group["groupName"], **group.get("labels", {})}
         types[group["groupName"]] = {
-            "resources": checks.offers(group),
+            "resources": checks.ray_resources(group),
             "labels": labels,
             "max_workers": group["maxReplicas"],
         }
     return {"available_node_types": types}
 
 
-def _asleep(spec: Object) -> Object:
+def _suspended(spec: Object) -> Object:
     groups = [group | {"replicas": group["minReplicas"]} for group in spec["workerGroupSpecs"]]
     return spec | {"suspend": True, "workerGroupSpecs": groups}
 
 
 class Steward:
     def __init__(self, server: Server, name: str, pod: str, ray: str) -> None:
-        self._server, self._name, self._ray = server, name, ray
+        self._server = server
+        self._name = name
+        self._ray = ray
         self._report = Report(pod=pod)
-        self._told: Report | None = None
+        self._published: Report | None = None
         self._endpoint: Endpoint | None = None
         self._suspend_after = 0.0
         self._failures = 0
 
-    def turn(self) -> None:
+    def reconcile(self) -> None:
         found = self._server.get("ConfigMap", f"{self._name}-settings")
         live = self._server.get("RayCluster", self._name)
         if not found or not live or live["spec"].get("suspend") or not booting.listening(self._ray):
@@ -100,14 +102,14 @@ class Steward:
         settings = found["data"]["settings.json"]
         if self._endpoint is None or self._report.problem or digest(settings) != self._report.settings:
             self._put_up(settings)
-        idle = self._survey() if self._endpoint else 0
+        idle = self._poll_service() if self._endpoint else 0
         if 0 < self._suspend_after < idle:
             log.warning("Suspending the cluster: it has had no kernels and no jobs for %s.", format_duration(idle))
-            self._tell(replace(self._report, pod=""))  # an `up` that comes now must wait for the next head
-            self._server.change_spec(self._name, _asleep)
+            self._publish(replace(self._report, pod=""))  # an `up` that comes now must wait for the next head
+            self._server.change_spec(self._name, _suspended)
             self._endpoint = None
         else:
-            self._tell(self._report)
+            self._publish(self._report)
 
     def _put_up(self, settings: str) -> None:
         try:
@@ -119,16 +121,17 @@ class Steward:
         except RayKernelsError as error:
             log.warning("The service did not start: %s", error)
             self._failures += 1
-            if self._failures >= PATIENCE or not isinstance(error, ClusterUnreachable):
+            if self._failures >= MAX_FAILURES or not isinstance(error, ClusterUnreachable):
                 self._report = replace(self._report, settings=digest(settings), problem=str(error))
             return
         assert relay_endpoint
         self._endpoint = Endpoint("this cluster", Access.of(relay_endpoint, self._ray))
-        self._suspend_after, self._failures = wanted["suspend_after"], 0
+        self._suspend_after = wanted["suspend_after"]
+        self._failures = 0
         self._report = replace(self._report, settings=digest(settings), problem="", keys=relay_endpoint.keys)
 
-    def _survey(self) -> float:
-        """For how long the cluster has been idle."""
+    def _poll_service(self) -> float:
+        """Update the report's kernels, and return for how many seconds the cluster has been idle."""
         assert self._endpoint
         try:
             kernels = loop.run(relay.call(self._endpoint, ListKernels(), mend=False))
@@ -141,15 +144,16 @@ class Steward:
         self._report = replace(self._report, kernels=states, busy=busy[:20])
         return idle
 
-    def _tell(self, report: Report) -> None:
-        if report != self._told:
+    def _publish(self, report: Report) -> None:
+        if report != self._published:
             data = {"report": base64.b64encode(msgspec.json.encode(report)).decode()}
             self._server.merge("Secret", f"{self._name}-access", {"data": data})
-            self._told = report
+            self._published = report
 
 
 def main() -> None:
     logging.basicConfig(format="%(asctime)s raykernels steward: %(message)s")
+    logging.getLogger("raykernels").setLevel(logging.INFO)
     namespace, _, name = os.environ.get("RAYKERNELS_KUBE_CLUSTER", "").partition("/")
     if not name:
         raise InvalidRequest("The steward runs only in a head pod that `raykernels kube` described.")
@@ -158,7 +162,7 @@ def main() -> None:
         steward = Steward(server, name, os.environ.get("RAYKERNELS_KUBE_POD", ""), ray)
         while True:
             try:
-                steward.turn()
+                steward.reconcile()
             except RayKernelsError as error:
                 log.warning("%s", error)
-            time.sleep(TURN)
+            time.sleep(INTERVAL)

@@ -18,7 +18,7 @@ from .steward import Report, read_report
 
 POLL = 0.5
 _PREPARE = "An administrator must run `raykernels kube prepare` on this file."
-_HOPELESS = ("InvalidRayCluster", "FailedToCreateHeadPod", "AutoscalerServiceAccountNotFound")
+_FATAL_EVENTS = ("InvalidRayCluster", "FailedToCreateHeadPod", "AutoscalerServiceAccountNotFound")
 _NO_IMAGE = ("ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 
 
@@ -37,21 +37,21 @@ class Status(Struct, frozen=True, kw_only=True):
     waiting_for: str = ""
     groups: list[GroupStatus] = []
     kernels: dict[str, int] = {}
-    """How many are in each state."""
+    """How many kernels are in each state."""
     relays: tuple[str, ...] = ()
     dashboard: str | None = None
     owner: str | None = None
-    """The pod that it goes with."""
+    """The pod whose deletion also deletes the cluster."""
     warnings: list[str] = []
     """What the operator, the kubelet and the service complain of."""
     notes: list[str] = []
 
 
 @dataclass
-class Sight:
+class Observation:
     status: Status
     report: Report
-    """Empty unless it comes from the head that runs now."""
+    """The steward's report. It is empty unless it comes from the head that runs now."""
     fatal: str = ""
 
 
@@ -68,12 +68,12 @@ def _condition(of: Object, kind: str) -> Object:
     return next((each for each in (of.get("status") or {}).get("conditions") or [] if each["type"] == kind), {})
 
 
-def _holds(of: Object, kind: str) -> bool:
+def _is_true(of: Object, kind: str) -> bool:
     return _condition(of, kind).get("status") == "True"
 
 
 def _stuck(pod: Object) -> Object:
-    """Why a pod does not run, as a `reason` and a `message`."""
+    """Return why a pod does not run, as a `reason` and a `message`."""
     status = pod.get("status") or {}
     for container in (status.get("initContainerStatuses") or []) + (status.get("containerStatuses") or []):
         if (waiting := container.get("state", {}).get("waiting", {})).get("message"):
@@ -86,11 +86,13 @@ def _said(complaint: Object) -> str:
     return f"{complaint.get('reason')}: {str(complaint.get('message', '')).rstrip('.')}"
 
 
-def look(server: Server, cluster: Description, settings: str = "", old: frozenset[str] = frozenset()) -> Sight:
-    """With `settings`, a digest, it is ready only once they apply. Events of the `old` versions are not fatal."""
+def look(server: Server, cluster: Description, settings: str = "", old: frozenset[str] = frozenset()) -> Observation:
+    """Observe the cluster. It is not ready until the digest `settings` applies. Events in `old` are never fatal."""
     name, namespace = cluster.name, cluster.namespace
     if (live := server.get("RayCluster", name)) is None:
-        return Sight(Status(name=name, namespace=namespace, state="absent"), Report(), "It was deleted meanwhile.")
+        return Observation(
+            Status(name=name, namespace=namespace, state="absent"), Report(), "It was deleted meanwhile."
+        )
     pods = [
         pod for pod in server.find("Pod", labels={CLUSTER_LABEL: name}) if "deletionTimestamp" not in pod["metadata"]
     ]
@@ -103,7 +105,7 @@ def look(server: Server, cluster: Description, settings: str = "", old: frozense
     applied = bool(report.settings) and settings in ("", report.settings)
     steps = {
         "the operator to make the head pod": head,
-        "the head pod to be ready": _holds(live, "HeadPodReady"),
+        "the head pod to be ready": _is_true(live, "HeadPodReady"),
         "the service to start on the head": applied and not report.problem,
         "the load balancer's address": hosts or not cluster.expose,
     }
@@ -111,7 +113,7 @@ def look(server: Server, cluster: Description, settings: str = "", old: frozense
 
     events = warning_events(server, live)
     complaints = [*events[-5:], *(stuck for pod in pods if (stuck := _stuck(pod)))]
-    if _holds(live, "ReplicaFailure"):
+    if _is_true(live, "ReplicaFailure"):
         complaints.append(_condition(live, "ReplicaFailure"))
     if head and waiting:
         complaints += warning_events(server, head)[-3:]
@@ -119,7 +121,7 @@ def look(server: Server, cluster: Description, settings: str = "", old: frozense
 
     fatal = f"The service did not start: {report.problem}" if applied and report.problem else ""
     for event in events:
-        if event["metadata"]["resourceVersion"] not in old and str(event.get("reason")).startswith(_HOPELESS):
+        if event["metadata"]["resourceVersion"] not in old and str(event.get("reason")).startswith(_FATAL_EVENTS):
             unprepared = any(word in _said(event) for word in ("PriorityClass", "ServiceAccount"))
             fatal = f"The operator says {_said(event)}. {_PREPARE if unprepared else 'Mend that, and run this again.'}"
     if head and (stuck := _stuck(head)).get("reason") in _NO_IMAGE:
@@ -127,7 +129,7 @@ def look(server: Server, cluster: Description, settings: str = "", old: frozense
 
     def group(spec: Object) -> GroupStatus:
         own = [pod for pod in pods if pod["metadata"]["labels"].get("ray.io/group") == spec["groupName"]]
-        ready = sum(_holds(pod, "Ready") for pod in own)
+        ready = sum(_is_true(pod, "Ready") for pod in own)
         return GroupStatus(spec["groupName"], ready, spec["replicas"], spec["minReplicas"], spec["maxReplicas"])
 
     deleting, suspended = "deletionTimestamp" in live["metadata"], live["spec"].get("suspend")
@@ -145,19 +147,19 @@ def look(server: Server, cluster: Description, settings: str = "", old: frozense
         ),
         warnings=list(dict.fromkeys(warnings)),
     )
-    return Sight(status, report, fatal)
+    return Observation(status, report, fatal)
 
 
-def until_ready(see: Callable[[], Sight], timeout: float, progress: Callable[[str], None]) -> Sight:
-    """It polls, so a dropped connection costs one request, and no event is missed."""
+def until_ready(see: Callable[[], Observation], timeout: float, progress: Callable[[str], None]) -> Observation:
+    """Poll until the cluster is ready. Unlike with a watch, a dropped connection then misses no event."""
     deadline = time.monotonic() + timeout
     told: set[str] = set()
     while True:
-        status = (sight := see()).status
-        if sight.fatal or status.state in ("suspended", "deleting"):
-            raise ClusterUnreachable(f"{status.name} did not come up. {sight.fatal or f'It is {status.state}.'}")
+        status = (seen := see()).status
+        if seen.fatal or status.state in ("suspended", "deleting"):
+            raise ClusterUnreachable(f"{status.name} did not come up. {seen.fatal or f'It is {status.state}.'}")
         if status.state == "ready":
-            return sight
+            return seen
         for line in (f"Waiting for {status.waiting_for}.", *status.warnings):
             if line not in told:
                 told.add(line)

@@ -1,4 +1,4 @@
-"""One channel's messages as a stream of compressed pieces, and back.
+"""One channel's messages as a sequence of compressed pieces, and back.
 
 A message is a 4-byte length, a header of that length, then its segments. The header holds how much was
 dropped before the message and, for each segment, its length and two flags.
@@ -28,7 +28,7 @@ _MAX_RUNS = 10_000
 _WINDOW_LOG = 22
 _SAMPLE = 2048
 _PLAIN_FIRST = 3072
-"""A compressor takes a millisecond and a megabyte to set up, and some channels never carry more than this."""
+"""A channel's first bytes, up to this many, go uncompressed: a compressor costs a millisecond and a megabyte."""
 _VIEW_FROM = 64 * 1024
 
 _BASE64, _CONTINUES = 2, 1
@@ -73,7 +73,7 @@ class Writer:
             self.queued += len(data)
 
     def take(self, limit: int) -> tuple[Part, bool, int]:
-        """The next piece, whether it is compressed, and its plain size."""
+        """Return the next piece, whether it is compressed, and its plain size."""
         taken: list[Part] = []
         size, large = 0, False
         while self._queue and size < limit:
@@ -116,13 +116,14 @@ class Reader:
         return plain
 
     def feed(self, plain: Part) -> list[tuple[int, list[Part]]]:
-        """The messages that `plain` completes, each with how much was dropped before it."""
+        """Return the messages that `plain` completes, each with how much was dropped before it."""
         if len(plain) > MAX_PIECE:
             raise ProtocolError(f"a piece that holds more than {MAX_PIECE} bytes")
         self._buffer += plain
         if len(self._buffer) < self._needed:
             return []
-        view, messages = memoryview(self._buffer), []
+        view = memoryview(self._buffer)
+        messages = []
         while len(view) >= (needed := 4):
             body = 4 + int.from_bytes(view[:4], "big")
             if body > _MAX_HEADER:
@@ -140,7 +141,8 @@ class Reader:
                 break
             messages.append((dropped, _assemble(view[body:needed], segments)))
             view = view[needed:]
-        self._buffer, self._needed = bytearray(view), needed
+        self._buffer = bytearray(view)
+        self._needed = needed
         return messages
 
 

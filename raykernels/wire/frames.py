@@ -13,7 +13,7 @@ VERSIONS = (1,)
 
 MAX_FRAME = MAX_CALL
 STREAM_PREFIX = 5
-"""The kind and the stream's number, which lead DATA and CLOSE."""
+"""The length of the kind and the stream's number, which begin a DATA or CLOSE frame."""
 
 
 class Kind(enum.IntEnum):
@@ -41,18 +41,18 @@ class Hello(Struct, frozen=True):
     versions: tuple[int, ...]
     release: str = ""
     actor: str | None = None
-    """Set by a kernel actor: its name."""
+    """The name of the kernel actor that dials. Other peers leave it out."""
 
 
 class Welcome(Struct, frozen=True):
     version: int
     release: str = ""
     cluster: str = ""
-    """The address of the Ray cluster behind this relay. A credential's holder is not told."""
+    """The address of the Ray cluster behind this relay. A credential's user is not told."""
 
 
 class Refused(Struct, frozen=True):
-    """The relay's last word on a connection. Unless it is `final`, dialling again may work."""
+    """The relay's reason for closing a connection. Unless it is `final`, dialling again may work."""
 
     reason: str
     final: bool = False
@@ -82,7 +82,7 @@ def stream_of(frame: bytes | memoryview) -> int:
 
 
 def agree(hello: Hello, release: str) -> int | Refused:
-    """The newest version that both ends speak."""
+    """Return the newest version that both ends speak, or the refusal if there is none."""
     if common := set(hello.versions) & set(VERSIONS):
         return max(common)
     theirs = ", ".join(map(str, hello.versions[:8])) or "none"

@@ -38,9 +38,9 @@ class NodeShm(Struct, frozen=True, kw_only=True):
     touched: int | None = None
     """How much of the file has ever been written. Only that takes room on its filesystem."""
     fallback: int = 0
-    """Objects in use that did not fit, and are mapped from disk."""
+    """The bytes of objects in use that did not fit, and are mapped from disk."""
     spilled: int = 0
-    """Objects that were moved out to disk, and are there now."""
+    """The bytes of objects that were moved out to disk, and are there now."""
     spilled_total: int | None = None
     shm_size: int | None = None
     shm_free: int | None = None
@@ -92,21 +92,21 @@ class _Drawn(Struct, frozen=True):
 
 class ShmReport(_Drawn, frozen=True):
     ok: bool
-    """No node fails."""
+    """Whether no node has the verdict "fail"."""
     nodes: list[NodeShm]
 
     def _tables(self) -> list[tuple[str, list[str], list[list[str]]]]:
         headers = ["Node", "Verdict", "Store", "Used", "Overflow", "/dev/shm free", "Memory", "Put / get / copy GiB/s"]
         tables = [("Shared memory", headers, [node._row() for node in self.nodes])]
         # Nodes of one kind have the same fault: say it once.
-        sufferers: dict[str, list[str]] = {}
+        nodes_by_advice: dict[str, list[str]] = {}
         for node in self.nodes:
             for line in node.advice.splitlines():
-                sufferers.setdefault(line, []).append(node.label)
-        if sufferers:
+                nodes_by_advice.setdefault(line, []).append(node.label)
+        if nodes_by_advice:
             rows = [
                 [labels[0] + (f" and {len(labels) - 1} more" if labels[1:] else ""), line]
-                for line, labels in sufferers.items()
+                for line, labels in nodes_by_advice.items()
             ]
             tables.append(("Advice", ["Node", "What to do"], rows))
         return tables
@@ -115,7 +115,7 @@ class ShmReport(_Drawn, frozen=True):
 class Scratch(Struct, frozen=True, kw_only=True):
     path: str
     problem: str | None = None
-    """Why it cannot be written."""
+    """Why the scratch folder cannot be written, if it cannot."""
     filesystem: str | None = None
     in_memory: bool = False
     free: int | None = None
@@ -134,7 +134,7 @@ class NodeHealth(Struct, frozen=True, kw_only=True):
     versions: Versions
     scratch: Scratch
     isolation: dict[str, str | None]
-    """Each level, with None if it can be given, else the reason."""
+    """For each isolation level, the reason why the node cannot give it, or None if it can."""
     sandbox: SandboxInfo | None = None
     relay_problem: str | None = None
 
@@ -147,7 +147,7 @@ class Check(Struct, frozen=True):
 
 class Diagnosis(_Drawn, frozen=True):
     ok: bool
-    """No check fails."""
+    """Whether no check has the verdict "fail"."""
     checks: list[Check]
     shm: ShmReport
     nodes: list[NodeHealth]

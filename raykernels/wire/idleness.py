@@ -1,4 +1,4 @@
-"""What is asked of the service before its cluster is put to sleep."""
+"""The call that tells whether a cluster may be suspended."""
 
 from __future__ import annotations
 
@@ -6,6 +6,6 @@ from .calls import Op
 
 
 class IdleFor(Op[float], frozen=True):
-    """For how many seconds there has been neither a kernel to serve nor a Ray job. For the administrator."""
+    """Returns for how many seconds there has been no kernel to serve and no Ray job. Only an administrator may ask."""
 
     wire_name = "IdleFor"

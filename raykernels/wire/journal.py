@@ -28,9 +28,9 @@ class Entry(Struct, array_like=True, gc=False):
     end: int
     parts: list[bytes]
     bulk: bool = False
-    """Output that may wait for a batch, and that is dropped first."""
+    """Whether this is output that may wait for a batch, and that is dropped first."""
     after: int = 0
-    """Not to be sent before iopub has been, up to this position."""
+    """The position up to which iopub must have been sent before this message may be."""
 
 
 class Spill(Protocol):
@@ -52,7 +52,7 @@ class _Block:
 
 
 class Journal:
-    """Without a `spill` nothing is ever dropped.
+    """One channel's messages, in order. Without a `spill`, none is ever dropped.
 
     With one, the oldest unread messages stay in memory and later ones go to disk. Past the disk's cap the
     oldest there are dropped, except the small ones that end cells: a reader gets the start, and the end.
@@ -63,7 +63,9 @@ class Journal:
         self.urgent_end = start
         """The end of the last message that is not bulk."""
         self.in_memory = self.on_disk = self._kept = 0
-        self._spill, self._memory_cap, self._disk_cap = spill, memory, disk
+        self._spill = spill
+        self._memory_cap = memory
+        self._disk_cap = disk
         self._blocks: list[_Block] = []
 
     def append(self, parts: Sequence[Part], *, bulk: bool = False, after: int = 0) -> None:
@@ -73,7 +75,8 @@ class Journal:
         if not self._blocks or self._blocks[-1].size >= BLOCK:
             self._seal()
             self._blocks.append(_Block(entry.start, entry.start))
-        block, size = self._blocks[-1], entry.end - entry.start
+        block = self._blocks[-1]
+        size = entry.end - entry.start
         block.entries.append(entry)
         block.size += size
         self.in_memory += size
@@ -82,7 +85,7 @@ class Journal:
             self.urgent_end = entry.end
 
     def read(self, position: int) -> list[Entry]:
-        """Some of the next entries from `position` on; none only at the end."""
+        """Return some of the entries from `position` on. The list is empty only at the journal's end."""
         for index in range(bisect.bisect_right(self._blocks, position, key=lambda b: b.end), len(self._blocks)):
             entries = self._entries(self._blocks[index])
             if found := entries[bisect.bisect_left(entries, position, key=lambda entry: entry.start) :]:
@@ -93,7 +96,7 @@ class Journal:
         return map(self._entries, self._blocks)
 
     def trim(self, position: int) -> None:
-        """Every reader has what lies before `position`."""
+        """Free the blocks before `position`, which every reader has received."""
         count = bisect.bisect_right(self._blocks, position, key=lambda block: block.end)
         for block in self._blocks[:count]:
             self._release(block)

@@ -19,7 +19,7 @@ DELIMITER = b"<IDS|MSG>"
 IDENTITIES, HEADER, PARENT, METADATA, CONTENT, BUFFERS = range(6)
 NO_IDENTITIES = encode([])
 CELLS = frozenset({"execute_request", "raykernels_request"})
-"""The requests that run code, in turn."""
+"""The requests that run code. A kernel handles them one at a time."""
 BULK = frozenset({"stream", "display_data", "update_display_data", "clear_output", "comm_msg"})
 
 Message = list[Part]
@@ -35,7 +35,7 @@ _header = msgspec.json.Decoder(Header).decode
 
 
 def header_of(part: Part) -> Header:
-    """What we route by. A header that we cannot read is the receiver's to complain about."""
+    """Return the header's fields that we route by. They are empty if it is unreadable; its receiver reports that."""
     try:
         return _header(part)
     except (msgspec.DecodeError, UnicodeDecodeError):
@@ -73,7 +73,7 @@ def check(message: Message) -> Message:
 
 
 def as_dict(message: Message) -> dict[str, Any]:
-    """The form that jupyter_client gives."""
+    """Return a message in the form that jupyter_client gives."""
     header, parent, metadata, content = map(loads, message[HEADER:BUFFERS])
     return {
         "header": header,
@@ -90,7 +90,9 @@ class Author:
     """Writes messages of our own: requests, and answers in a kernel's stead. `now` gives the ISO date."""
 
     def __init__(self, now: Callable[[], str]) -> None:
-        self._now, self.session, self._count = now, uuid.uuid4().hex, itertools.count()
+        self._now = now
+        self.session = uuid.uuid4().hex
+        self._count = itertools.count()
 
     def write(
         self,
@@ -119,7 +121,7 @@ class Author:
         return self.write("status", {"execution_state": state}, parent)
 
     def failure(self, request: Message, ename: str, evalue: str) -> tuple[list[Message], Message]:
-        """The output and the reply of a cell that cannot run, or finish."""
+        """Return the output and the reply of a cell that cannot run, or cannot finish."""
         error = {"ename": ename, "evalue": evalue, "traceback": [f"\x1b[31m{ename}\x1b[0m: {evalue}"]}
         outputs = [self.write("error", error, request[HEADER]), self.status("idle", request[HEADER])]
         return outputs, self.reply(request, {"status": "error", "execution_count": None, **error})
@@ -153,7 +155,7 @@ class Signer:
         return [*identities, DELIMITER, self._sign(message[HEADER:BUFFERS]), *message[HEADER:]]
 
     def open(self, frames: list[Part], skip: int = 0) -> Message | None:
-        """The message without its first `skip` identities, or None if it is malformed or not ours."""
+        """Return the message without its first `skip` identities, or None if it is malformed or wrongly signed."""
         try:
             at = frames.index(DELIMITER)
         except ValueError:

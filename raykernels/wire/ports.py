@@ -15,21 +15,21 @@ class PortCheck(Op[None], frozen=True):
 
 
 class PortConnect(Op[int], frozen=True):
-    """Returns the new connection's number."""
+    """Connects to the kernel's server on `port`, and returns the new connection's number."""
 
     wire_name = "PortConnect"
     port: int
 
 
 class PortRead(Op[bytes], frozen=True):
-    """Waits for bytes from the server. None come once it has finished sending."""
+    """Waits for bytes from the server. The result is empty once it has finished sending."""
 
     wire_name = "PortRead"
     connection: int
 
 
 class PortWrite(Op[None], frozen=True):
-    """Empty `data` says that the client has finished sending."""
+    """Sends bytes to the server. Empty `data` says that the client has finished sending."""
 
     wire_name = "PortWrite"
     connection: int

@@ -21,13 +21,13 @@ from .journal import Entry, Journal, Part, size_of
 from .window import MAX_PIECES, MIN_WINDOW, Window, cost_of
 
 BATCH_TIME = 0.1
-"""As often as tqdm redraws. At half of this, the headers of packets cost as much as a quick log itself."""
+"""Output is batched for this long, as often as tqdm redraws. At half of it, packet headers double a log's cost."""
 BATCH_SIZE = 128 * 1024
 ACK_TIME = 0.25
 
 
 class Channel(enum.IntEnum):
-    """In the order in which they are served."""
+    """The channels of a session, in the order in which they are served."""
 
     CONTROL = 0
     MANAGE = 1
@@ -55,7 +55,7 @@ class Attach(Struct, frozen=True):
 
 
 class Attached(Struct, frozen=True):
-    """The answer. If `resumed` is false the actor does not know this client, and both start anew."""
+    """The answer to Attach. If `resumed` is false, the actor does not know this client, and both start anew."""
 
     resumed: bool
     received: dict[int, int]
@@ -78,7 +78,7 @@ class Ledger:
     acknowledged: dict[int, int] = field(default_factory=_positions)
     received: dict[int, int] = field(default_factory=_positions)
     held: set[Channel] = field(default_factory=set)
-    """Channels whose reader is behind: their windows are not refilled."""
+    """The channels under backpressure: their reader is behind, so their windows are not refilled."""
     overtake: int = 0
     """Shell messages that start before this position do not wait for iopub."""
     plain_bytes: int = 0
@@ -92,14 +92,16 @@ class Ledger:
 
 class _Outgoing:
     def __init__(self, journal: Journal, position: int) -> None:
-        self.journal, self.position = journal, position
+        self.journal = journal
+        self.position = position
         self.entries: deque[Entry] = deque()
-        self.writer, self.window = Writer(), Window()
+        self.writer = Writer()
+        self.window = Window()
         self.quiet_until = 0.0
 
     @property
     def batching(self) -> bool:
-        """All that is unsent could wait for more."""
+        """Whether all the unsent messages are bulk output that may wait for a fuller batch."""
         unsent = self.journal.end - self.position
         return 0 < unsent < BATCH_SIZE and self.journal.urgent_end <= self.position and not self.writer.queued
 
@@ -117,10 +119,12 @@ class _Incoming:
 
 class Session:
     def __init__(self, ledger: Ledger, peer_received: Mapping[int, int], prefix: bytes = b"") -> None:
-        self.ledger, self._prefix = ledger, prefix
+        self.ledger = ledger
+        self._prefix = prefix
         self._outgoing: dict[Channel, _Outgoing] = {}
         for channel in Channel:
-            journal, position = ledger.journals[channel], peer_received.get(channel, 0)
+            journal = ledger.journals[channel]
+            position = peer_received.get(channel, 0)
             if not ledger.acknowledged[channel] <= position <= journal.end:
                 raise ProtocolError(f"a cursor outside the {channel.name.lower()} journal")
             ledger.acknowledged[channel] = position
@@ -134,7 +138,7 @@ class Session:
         self._shortest: float | None = None
         self.round_trip: float | None = None
         self.progressed = False
-        """The peer has acknowledged more since this was last cleared."""
+        """Whether the peer has acknowledged more since this flag was last cleared."""
 
     def ping(self, now: float) -> None:
         if self._pinged is None:
@@ -171,7 +175,8 @@ class Session:
             self._owes_pong = True
         elif kind == _PONG:
             if self._pinged is not None:
-                self.round_trip, self._pinged = now - self._pinged, None
+                self.round_trip = now - self._pinged
+                self._pinged = None
                 self._shortest = min(self.round_trip, self._shortest or self.round_trip)
         elif kind in (_ACK, _LATE_ACK):
             self._read_ack(channel, body, now, prompt=kind == _ACK)
@@ -203,7 +208,7 @@ class Session:
         self.progressed = True
 
     def frames(self, now: float, *, acknowledge: bool = False) -> Iterator[bytes]:
-        """All that may be sent now. Call again after receiving or appending, and at `deadline()`."""
+        """Yield the frames that may be sent now. Call again after receiving or appending, and at `deadline()`."""
         if self._owes_pong:
             self._owes_pong = False
             self._record(_PONG, b"")
@@ -242,10 +247,11 @@ class Session:
         return min(MAX_PIECE, lane.window.piece)
 
     def _fill(self, channel: Channel, lane: _Outgoing, now: float) -> bool:
-        """Move messages from the journal to the writer; whether there is then a piece to send."""
+        """Move messages from the journal to the writer, and return whether there is then a piece to send."""
         if not lane.window.open or (now < lane.quiet_until and lane.batching):
             return False
-        limit, iopub = self._piece_size(lane), self._outgoing[Channel.IOPUB]
+        limit = self._piece_size(lane)
+        iopub = self._outgoing[Channel.IOPUB]
         while lane.writer.queued < limit and lane.position < lane.journal.end:
             if not lane.entries:
                 lane.entries.extend(lane.journal.read(lane.position))

@@ -9,7 +9,7 @@ from .calls import Op
 
 
 class HubToken(Struct, frozen=True):
-    """Names a JupyterHub token, without its secret. The Hub reuses ids, so the time of its making is part of that."""
+    """Identifies a JupyterHub token, without its secret. The Hub reuses ids, so the creation time is needed too."""
 
     user: str
     id: str
@@ -19,23 +19,23 @@ class HubToken(Struct, frozen=True):
 
 
 class Credential(Struct, frozen=True, kw_only=True):
-    """The public half of a Curve key, and what its holder may do. Stored as JSON, one file each."""
+    """The public half of a Curve key, and what its user may do. Stored as JSON, one file each."""
 
     version: int = 1
     id: str = ""
     key: str
     namespace: str | None
-    """None for a gateway's, which touches no kernel but may issue credentials to users."""
+    """The user's namespace. It is None for a gateway's credential, which reaches no kernel but may issue others."""
     profiles: tuple[str, ...] | None = None
     groups: tuple[str, ...] = ()
     label: str = ""
     created: float = 0
     expires: float | None = None
     issuer: str | None = None
-    """The gateway's credential that issued it."""
+    """The id of the gateway's credential that issued this one, if one did."""
     hub_token: HubToken | None = None
     revoked: bool = False
-    """Kept while its Hub token lives, which could otherwise be exchanged for it again."""
+    """A revoked credential is kept while its Hub token lives, or that token could be exchanged for it again."""
 
     @property
     def grant(self) -> Grant:
@@ -43,7 +43,7 @@ class Credential(Struct, frozen=True, kw_only=True):
 
 
 class Issue(Op[Credential], frozen=True):
-    """Repeated with the same key, it changes what that key allows."""
+    """Registers a credential. Repeated with the same key, it changes what that key allows."""
 
     wire_name = "Issue"
     credential: Credential
@@ -51,22 +51,22 @@ class Issue(Op[Credential], frozen=True):
 
 
 class ListCredentials(Op[list[Credential]], frozen=True):
-    """A gateway sees those that it issued."""
+    """Lists the credentials. A gateway sees only those that it issued."""
 
     wire_name = "ListCredentials"
 
 
 class Revoke(Op[list[Credential]], frozen=True):
-    """Returns what was revoked: with a gateway's credential go all that it issued."""
+    """Revokes a credential and all that it issued, and returns them."""
 
     wire_name = "Revoke"
     id: str
     holder_exited: bool = False
-    """Its Hub token is gone, so the kernels that it owned end as when their owner exits."""
+    """Whether its Hub token is gone. The kernels that it owned then end as they do when their owner exits."""
 
 
 class WhoAmI(Op[Credential | None], frozen=True):
-    """None for the administrator."""
+    """Returns the caller's credential, or None for the administrator."""
 
     wire_name = "WhoAmI"
 
@@ -81,6 +81,6 @@ class Kind(Struct, frozen=True):
 
 
 class Offer(Op[list[Kind]], frozen=True):
-    """What the principal may start, the default first. The controller answers this."""
+    """Lists the kinds of kernel that the caller may start, the default first. The controller answers this."""
 
     wire_name = "Offer"

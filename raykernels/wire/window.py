@@ -15,45 +15,46 @@ _SAMPLES = 8
 
 
 def cost_of(sent: int, plain: int) -> int:
-    """Plain bytes count a little, since they bound the receiver's memory and work."""
+    """Return how much of the window a piece uses. Plain bytes count a little, to bound the receiver's memory."""
     return sent + plain // 32
 
 
 class Window:
-    """Sized to what the path delivers in one round trip and QUEUE_TARGET: full speed, with a short queue."""
+    """A flow-control window, sized to what the path delivers in a round trip plus QUEUE_TARGET."""
 
     def __init__(self) -> None:
         self.size: float = 2 * MIN_WINDOW
         self._sent = self._delivered = 0
-        self._flying: deque[tuple[float, int, int]] = deque()
+        self._in_flight: deque[tuple[float, int, int]] = deque()
         self._rates: deque[float] = deque(maxlen=_SAMPLES)
         self._delays_at_smallest: list[float] = []
         self._floor = 0.0
-        """A round trip that others' traffic, or a new route, has made longer than the path's first."""
+        """The shortest round trip now, if other traffic or a new route has made it longer than at first."""
 
     @property
     def open(self) -> bool:
-        return self._sent - self._delivered < self.size and len(self._flying) < MAX_PIECES
+        return self._sent - self._delivered < self.size and len(self._in_flight) < MAX_PIECES
 
     @property
     def piece(self) -> int:
-        """With fewer, larger pieces, the path would idle while each one is acknowledged."""
+        """The size of a piece. With fewer, larger pieces, the path would idle while each one is acknowledged."""
         return int(self.size) // 4
 
     def sent(self, cost: int, now: float) -> None:
         self._sent += cost
-        self._flying.append((now, self._sent, self._delivered))
+        self._in_flight.append((now, self._sent, self._delivered))
 
     def acknowledged(self, pieces: int, now: float, shortest: float | None) -> None:
-        """`shortest` is the path's bare round trip, or None if this acknowledgement was held back."""
-        if not 0 < pieces <= len(self._flying):
+        """Resize after an acknowledgement. `shortest` is the path's bare round trip, or None for a delayed one."""
+        if not 0 < pieces <= len(self._in_flight):
             raise ProtocolError("an acknowledgement of what was never sent")
         before = self._delivered
         for _ in range(pieces):
-            sent_at, self._delivered, delivered_then = self._flying.popleft()
+            sent_at, self._delivered, delivered_then = self._in_flight.popleft()
         if shortest is None:
             return
-        round_trip, delivered = max(now - sent_at, 1e-6), self._delivered - delivered_then
+        round_trip = max(now - sent_at, 1e-6)
+        delivered = self._delivered - delivered_then
         self._floor = min(self._floor, round_trip)
         base = max(shortest, self._floor)
         self._rates.append(delivered / round_trip)  # the best of several, so that jitter is not taken for a queue
@@ -67,7 +68,7 @@ class Window:
         self._notice_floor(round_trip if self.size == MIN_WINDOW and round_trip > base + QUEUE_TARGET else None)
 
     def _notice_floor(self, delay: float | None) -> None:
-        """A delay that lasts with the smallest window is not of our making, and holding back does not cure it."""
+        """Raise the floor if a delay lasts even with the smallest window, since sending less cannot cure it."""
         if delay is not None:
             self._delays_at_smallest.append(delay)
             if len(self._delays_at_smallest) < _SAMPLES:

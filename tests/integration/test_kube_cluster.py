@@ -88,7 +88,7 @@ def make_site(plane, monkeypatch, tmp_path):
     monkeypatch.setenv("RAYKERNELS_HOME", str(tmp_path / "home"))
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
     monkeypatch.setattr(watching, "POLL", 0.1)
-    monkeypatch.setattr(server, "WAITS", (0.01,) * 5)
+    monkeypatch.setattr(server, "FIRST_PAUSE", 0.005)
     return lambda **changes: Site(plane, monkeypatch, **changes)
 
 

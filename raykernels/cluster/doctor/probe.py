@@ -23,6 +23,7 @@ from msgspec.structs import replace
 from ... import __version__, paths
 from ...config import Config, Sandbox
 from ...net.rpc import handler
+from ...net.tasks import limited
 from ...node.linux import mounts, shm
 from ...node.sandbox import isolation
 from ...policy import health
@@ -31,12 +32,12 @@ from ...wire.calls import ProtocolError, decode, encode
 from ...wire.health import Check, Diagnose, Diagnosis, NodeHealth, NodeShm, ProbeShm, Scratch, ShmReport, Versions
 from ..private import store
 
-PATIENCE = 3.0
+STEP_TIMEOUT = 3.0
 """How long a node waits for its raylet, the relay or its scratch disk."""
 
 
-class Errand(Struct):
-    """What a node is asked beyond its store."""
+class HealthRequest(Struct):
+    """The settings that a node needs for its checks beyond the object store."""
 
     scratch_dir: str | None
     relay: str | None
@@ -56,18 +57,21 @@ class Doctor:
         relay: Callable[[], str | None] = lambda: None,
     ) -> None:
         """`relay` gives the `host:port` that kernel actors dial."""
-        self._config, self._autoscaling, self._relay = config, autoscaling, relay
+        self._config = config
+        self._autoscaling = autoscaling
+        self._relay = relay
         # Two probes at once would both count on the same room in a store.
-        self._turn = asyncio.Lock()
+        self._one_at_a_time = asyncio.Lock()
 
     @handler
     async def probe_shm(self, op: ProbeShm) -> ShmReport:
-        return _report(await self._survey(op.timeout, None))
+        return _report(await self._examine_nodes(op.timeout, None))
 
     @handler
     async def diagnose(self, op: Diagnose) -> Diagnosis:
-        config, relay = self._config(), self._relay()
-        answers = await self._survey(op.timeout, Errand(config.scratch_dir, relay, config.sandbox))
+        config = self._config()
+        relay = self._relay()
+        answers = await self._examine_nodes(op.timeout, HealthRequest(config.scratch_dir, relay, config.sandbox))
         report = _report(answers)
         nodes = [answer.health for answer in answers if answer.health]
         checks = [Check("nodes", *health.judge_answers(nodes, len(answers)))]
@@ -86,11 +90,11 @@ class Doctor:
         ]
         return Diagnosis(all(check.verdict != "fail" for check in checks), checks, report, nodes, dashboard)
 
-    async def _survey(self, timeout: float, errand: Errand | None) -> list[Answer]:
-        async with self._turn:
+    async def _examine_nodes(self, timeout: float, wanted: HealthRequest | None) -> list[Answer]:
+        async with self._one_at_a_time:
             nodes = [node for node in await asyncio.to_thread(ray.nodes) if node["Alive"]]
             nodes.sort(key=lambda node: ("node:__internal_head__" not in node["Resources"], _named(node).label))
-            return await asyncio.gather(*(_visit(node, timeout, errand) for node in nodes))
+            return await asyncio.gather(*(_examine_node(node, timeout, wanted) for node in nodes))
 
 
 def _report(answers: list[Answer]) -> ShmReport:
@@ -102,11 +106,11 @@ def _named(node: dict[str, Any], **fields: Any) -> NodeShm:
     return NodeShm(node_id=node["NodeID"], host=node["NodeManagerHostname"], **fields)
 
 
-async def _visit(node: dict[str, Any], timeout: float, errand: Errand | None) -> Answer:
+async def _examine_node(node: dict[str, Any], timeout: float, wanted: HealthRequest | None) -> Answer:
     task = _examine_task.options(label_selector={"ray.io/node-id": node["NodeID"]})
-    answer = await asyncio.to_thread(task.remote, node, encode(errand))
+    answer = await asyncio.to_thread(task.remote, node, encode(wanted))
     try:
-        return decode(await asyncio.wait_for(asyncio.wrap_future(answer.future()), timeout), Answer)
+        return decode(await limited(timeout, asyncio.wrap_future(answer.future())), Answer)
     except asyncio.TimeoutError:
         await asyncio.to_thread(ray.cancel, answer, force=True)
         problem = (
@@ -123,18 +127,18 @@ async def _visit(node: dict[str, Any], timeout: float, errand: Errand | None) ->
 
 
 def _examine(node: dict[str, Any], request: bytes) -> bytes:
-    """Runs on the node. It speaks msgpack, not pickle, since the node may have another release of raykernels."""
+    """Examine this node. Both messages are msgpack, not pickle, since the node may have another release of ours."""
     answer = Answer(_examine_store(node))
-    errand: Errand | None = decode(request, Errand | None)
-    if errand:
-        levels = isolation.available(errand.sandbox)
+    wanted: HealthRequest | None = decode(request, HealthRequest | None)
+    if wanted:
+        levels = isolation.available(wanted.sandbox)
         answer.health = NodeHealth(
             label=answer.shm.label,
             versions=Versions(platform.python_version(), __version__, ray.__version__),
-            scratch=_examine_scratch(errand.scratch_dir),
+            scratch=_examine_scratch(wanted.scratch_dir),
             isolation=levels,
-            sandbox=None if levels["sandbox"] else isolation.describe(errand.sandbox),
-            relay_problem=errand.relay and _dial(errand.relay),
+            sandbox=None if levels["sandbox"] else isolation.describe(wanted.sandbox),
+            relay_problem=wanted.relay and _dial(wanted.relay),
         )
     return encode(answer)
 
@@ -165,7 +169,7 @@ def _examine_store(node: dict[str, Any]) -> NodeShm:
 
 
 def _stats(node: dict[str, Any]) -> store.StoreStats | None:
-    return store.store_stats(node["NodeManagerAddress"], node["NodeManagerPort"], PATIENCE)
+    return store.store_stats(node["NodeManagerAddress"], node["NodeManagerPort"], STEP_TIMEOUT)
 
 
 def _shrinks_to(node: dict[str, Any], used: int) -> bool:
@@ -177,7 +181,7 @@ def _shrinks_to(node: dict[str, Any], used: int) -> bool:
 
 
 def _time_rounds(size: int) -> list[tuple[float, float, float]]:
-    """Seconds to put `size` bytes, to get and read them, and to copy them within this process."""
+    """Return, for each round, the seconds to put `size` bytes, to get and read them, and to copy them locally."""
     source, target = memoryview(bytearray(b"\1") * size), memoryview(bytearray(b"\2") * size)
     rounds = []
     for _ in range(health.PROBE_ROUNDS):
@@ -195,7 +199,7 @@ def _time_rounds(size: int) -> list[tuple[float, float, float]]:
 
 def _examine_scratch(scratch_dir: str | None) -> Scratch:
     name = scratch_dir or "The default scratch folder"
-    found = [Scratch(path=name, problem=f"no answer from its disk in {format_duration(PATIENCE)}")]
+    found = [Scratch(path=name, problem=f"no answer from its disk in {format_duration(STEP_TIMEOUT)}")]
 
     def write() -> None:
         try:
@@ -214,15 +218,15 @@ def _examine_scratch(scratch_dir: str | None) -> Scratch:
     # A dead network mount never returns, and the rest of the answer should not be lost to it.
     writer = threading.Thread(target=write, daemon=True)
     writer.start()
-    writer.join(PATIENCE)
+    writer.join(STEP_TIMEOUT)
     return found[-1]
 
 
 def _dial(address: str) -> str | None:
-    """Why no TCP connection can be made, or None."""
+    """Try a TCP connection. Return why it failed, or None if it worked."""
     host, _, port = address.rpartition(":")
     try:
-        socket.create_connection((host.strip("[]"), int(port)), PATIENCE).close()
+        socket.create_connection((host.strip("[]"), int(port)), STEP_TIMEOUT).close()
     except OSError as error:
         return error.strerror or str(error)
     return None

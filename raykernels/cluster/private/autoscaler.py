@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -14,16 +15,18 @@ import yaml
 from msgspec import Struct
 from ray.experimental import internal_kv
 
+log = logging.getLogger(__name__)
+
 
 class NodeType(Struct, frozen=True):
-    """A resource that the config does not state (memory, usually) is absent."""
+    """A kind of node that may be added. A resource that the config does not state (usually memory) is absent."""
 
     resources: dict[str, float]
     labels: dict[str, str] = {}
 
 
 def node_types() -> list[NodeType] | None:
-    """The nodes that may be added: `[]` if the cluster cannot grow, None if it can but nothing says how.
+    """Return the node types that may be added: `[]` if the cluster cannot grow, None if they are unknown.
 
     It must be called on the head, and blocks for a few milliseconds.
     """
@@ -39,12 +42,14 @@ def node_types() -> list[NodeType] | None:
         return []  # the read-only monitor of a plain `ray start`
     try:
         return parse(yaml.safe_load(Path(arguments["cwd"], os.path.expanduser(path)).read_bytes()))
-    except (OSError, yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError):
+    except (OSError, yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:
+        # Only the error's type is logged, since a YAML error quotes the file.
+        log.debug("Could not read the autoscaler's config %s: %s", path, type(error).__name__)
         return None
 
 
 def parse(config: dict[str, Any]) -> list[NodeType] | None:
-    """The worker types of a cluster launcher's config."""
+    """Return the worker types in a cluster launcher's config, or None if it does not state their sizes."""
     types = []
     for name, entry in config["available_node_types"].items():
         default = 0 if name == config.get("head_node_type") else None
@@ -63,7 +68,7 @@ def parse(config: dict[str, Any]) -> list[NodeType] | None:
 
 @functools.cache
 def _monitor_arguments(gcs_address: str) -> dict[str, str] | None:
-    """The options and directory of this cluster's monitor process, which Ray starts before the head's raylet."""
+    """Return the options and folder of this cluster's monitor process, which Ray starts before the head's raylet."""
     port = gcs_address.rpartition(":")[2]
     for process in psutil.process_iter(["cmdline", "cwd"]):
         words = process.info["cmdline"] or []

@@ -21,7 +21,7 @@ def draining_nodes() -> set[str]:
 
 
 def read(key: str) -> bytes | None:
-    """From the cluster's own store, which lasts as long as the cluster does."""
+    """Read a key from Ray's key-value store, which lasts as long as the cluster does."""
     value: bytes | None = internal_kv._internal_kv_get(key, namespace="raykernels")
     return value
 
@@ -57,20 +57,20 @@ def lighten_if_our_actor() -> None:
 
 
 def client_address() -> str | None:
-    """The `ray://` address that this process is connected to, if it is."""
+    """Return the `ray://` address that this process is connected to, if any."""
     from ray.util.client import ray as client
 
     return f"ray://{client.get_context().client_worker._conn_str}" if client.is_connected() else None
 
 
 def start_quiet_head(**options: Any) -> None:
-    """`ray.init` without the dashboard's process, which asks cloud metadata addresses where it is running."""
+    """Call `ray.init` without the dashboard's process, which would query cloud metadata addresses."""
     ray._private.node.Node.start_api_server = lambda *args, **kwargs: None  # type: ignore[method-assign]
     ray.init(address="local", include_dashboard=False, **options)
 
 
 def enter(context: Any) -> Any:
-    """A Ray Client context remembers what it replaced, so each thread needs a copy of its own."""
+    """Return a copy of a Ray Client context for one thread to enter. A context remembers what it replaced."""
     return copy.copy(context)
 
 

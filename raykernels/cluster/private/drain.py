@@ -6,7 +6,7 @@ import ray
 
 
 def drain(node_id: str, why: str) -> str | None:
-    """Without a deadline. Returns Ray's reason if it refuses."""
+    """Drain a node, with no deadline. Return Ray's reason if it refuses, else None."""
     from ray.core.generated.autoscaler_pb2 import DrainNodeReason  # type: ignore[attr-defined]
 
     # The other reason, idleness, is refused by a node that has a worker.
@@ -17,7 +17,7 @@ def drain(node_id: str, why: str) -> str | None:
 
 
 def usable_cpus() -> float:
-    """A single-use node offers Ray no CPUs, so they are counted as Ray would have: within a container's quota."""
+    """Count this node's CPUs as Ray would, within a container's quota. A single-use node declares none to Ray."""
     from ray._private.utils import get_num_cpus
 
     return float(get_num_cpus(override_docker_cpu_warning=True))

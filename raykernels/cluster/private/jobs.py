@@ -16,7 +16,7 @@ def _foreign(namespace: str) -> bool:
 
 
 def last_used() -> float:
-    """Now, while a driver runs or an actor lives (Serve's outlive their driver); else when the last driver ended."""
+    """Return the time now while a driver or an actor (Serve's outlive their driver) runs, else the last job's end."""
     tables: Any = gcs_pb2
     gcs = ray._private.state.state._connect_and_get_accessor()
     rows = gcs.get_job_table(skip_submission_job_info_field=True, skip_is_running_tasks_field=True)

@@ -1,4 +1,4 @@
-"""The workers of this node as its raylet knows them, and a line to the drivers of their jobs."""
+"""Lists this node's workers as its raylet knows them, and sends notices to the drivers of their jobs."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Raylet:
     """The raylet of the calling process. Its methods block."""
 
     def __init__(self) -> None:
-        # Not above: a kernel actor imports this module when it first borrows, in the middle of a user's cell.
+        # These imports are slow, and a kernel actor imports this module in the middle of a user's cell.
         from ray._private.grpc_utils import init_grpc_channel
         from ray.core.generated import node_manager_pb2_grpc
 
@@ -42,7 +42,7 @@ class Raylet:
         self._stub = node_manager_pb2_grpc.NodeManagerServiceStub(channel)
 
     def workers(self) -> dict[int, tuple[Worker, psutil.Process]]:
-        """Those that hold resources, by pid. The raylet asks each one, so none may be stopped."""
+        """Return the workers that hold resources, by pid. The raylet asks each one, so none may be paused."""
         import grpc
         from ray.core.generated.node_manager_pb2 import GetNodeStatsRequest  # type: ignore[attr-defined]
 
@@ -65,7 +65,7 @@ class Raylet:
         return found
 
     def free(self, workers: list[Worker]) -> Resources:
-        """What neither `workers` nor a placement group has. That includes what a starting worker was granted."""
+        """Return the resources that neither `workers` nor a placement group has, a starting worker's included."""
         resources = state.total_resources_per_node().get(self._node_id, {})
         matches = {name: _BUNDLED.fullmatch(name) for name in resources}
         bundles = [
@@ -76,7 +76,7 @@ class Raylet:
 
 
 def task_name(process: psutil.Process) -> str | None:
-    """What a Python worker calls itself now. None for any other process."""
+    """Return the task name in a Python worker's process title, or None for any other process."""
     try:
         title = "".join(process.cmdline()[:1])
     except psutil.Error:
@@ -90,7 +90,8 @@ def tell_driver(job: str, text: str) -> None:
 
 def _describe(stats: Any, process: psutil.Process) -> Worker:
     resources: Resources = {}
-    gpus, grouped = {}, False
+    gpus = {}
+    grouped = False
     for resource, allocation in stats.used_resources.items():
         shares = {slot.slot: slot.allocation for slot in allocation.resource_slots}
         if match := _BUNDLED.fullmatch(resource):

@@ -31,7 +31,7 @@ _HINTS = {
 
 
 def check_allowed(name: str, principal: Principal) -> None:
-    """A list of what is allowed, so that a new operation is the administrator's until someone decides otherwise."""
+    """Raise unless `principal` may call the operation `name`. One that is not listed is for the administrator only."""
     if principal.grant and name not in (_USERS if principal.namespace else _GATEWAYS):
         whose = "user's" if principal.namespace else "gateway's"
         raise AccessDenied(f"A {whose} credential does not allow {_HINTS.get(name, name[:80])}. Ask the operator.")
@@ -42,9 +42,13 @@ def id_of(key: bytes) -> str:
 
 
 class Credentials:
-    def __init__(self, folder: Path, cut: Callable[[str], None], exited: Callable[[str], Awaitable[None]]) -> None:
-        """`cut` ends a credential's connections, and `exited` the kernels that it owns."""
-        self._folder, self._cut, self._exited = folder, cut, exited
+    def __init__(
+        self, folder: Path, disconnect: Callable[[str], None], exited: Callable[[str], Awaitable[None]]
+    ) -> None:
+        """`disconnect` ends a credential's connections, and `exited` the kernels that it owns."""
+        self._folder = folder
+        self._disconnect = disconnect
+        self._exited = exited
         self._known: dict[str, Credential] = {}
         for file in folder.glob("*.json"):
             try:
@@ -54,6 +58,8 @@ class Credentials:
                 continue
             if credential.version == 1:  # a later one may have limits that this release would not see
                 self._known[credential.id] = credential
+            else:
+                log.warning("%s was written by a newer raykernels, and lets nobody in.", file)
 
     def _valid(self, name: str) -> Credential | None:
         found = self._known.get(name)
@@ -70,14 +76,14 @@ class Credentials:
     def expire(self) -> None:
         for credential in list(self._known.values()):
             if credential.expires and credential.expires <= time.time():
-                self._cut(credential.id)
+                self._disconnect(credential.id)
                 try:
                     self._withdraw(credential, for_good=True)
                 except InvalidRequest as error:
                     log.warning("%s", error)
 
     def _put(self, name: str, credential: Credential | None) -> None:
-        """The disk comes first: what has been answered must hold after a restart."""
+        """Save a credential, or delete it if None. The file is written first, so that the change survives a restart."""
         file = self._folder / f"{name}.json"
         try:
             paths.write_private(file, msgspec.json.encode(credential)) if credential else file.unlink(missing_ok=True)
@@ -94,7 +100,7 @@ class Credentials:
             self._withdraw(other, for_good=True)
         remembered = credential.hub_token and not for_good
         self._put(credential.id, replace(credential, revoked=True) if remembered else None)
-        self._cut(credential.id)
+        self._disconnect(credential.id)
         return [credential, *issued]
 
     def _managed_by(self, principal: Principal) -> dict[str, Credential]:
@@ -103,7 +109,9 @@ class Credentials:
 
     @handler
     async def issue(self, op: Issue, principal: Principal) -> Credential:
-        wanted, issuer, now = op.credential, principal.grant and principal.grant.credential, time.time()
+        wanted = op.credential
+        issuer = principal.grant and principal.grant.credential
+        now = time.time()
         if issuer and (wanted.namespace is None or wanted.profiles is not None):
             raise AccessDenied("A gateway may issue only a user's credential, with the profiles of their groups.")
         if wanted.namespace is not None:

@@ -1,25 +1,26 @@
-"""A connection to the relay that is dialled again whenever it is needed."""
+"""Calls to the relay, over a connection that is dialled again whenever it has been lost."""
 
 from __future__ import annotations
 
 import asyncio
-import contextlib
 
+from .. import logs
 from ..client.discovery import relay
 from ..client.discovery.access import Access
 from ..client.discovery.clusters import Endpoint
 from ..net.connection import Connection, ConnectionLost
 from ..wire.calls import Op, R
 
-AT_ONCE = 32
+MAX_OPEN_CALLS = 32
 """The relay hangs up on a peer that has too many calls open."""
 
 
-class Line:
+class RelayClient:
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
         self._connection: Connection | None = None
-        self._dialling, self._room = asyncio.Lock(), asyncio.Semaphore(AT_ONCE)
+        self._dialling = asyncio.Lock()
+        self._open_calls = asyncio.Semaphore(MAX_OPEN_CALLS)
 
     @property
     def access(self) -> Access:
@@ -27,8 +28,8 @@ class Line:
         return self.endpoint.access
 
     async def ask(self, op: Op[R]) -> R:
-        async with self._room:
-            with contextlib.suppress(ConnectionLost):
+        async with self._open_calls:
+            with logs.ignoring(f"ask the relay {op.wire_name} at the first try", ConnectionLost):
                 return await (await self._connected()).call(op)
             return await (await self._connected()).call(op)
 
