@@ -18,6 +18,7 @@ extras["test"] = [
     "configurable-http-proxy",
     "hypothesis",
     "ipywidgets",
+    "joblib",
     "jupyter_kernel_test",
     "pandas",
     "papermill",
@@ -27,7 +28,6 @@ extras["test"] = [
     "pytest-timeout",
     "pytest-xdist",
     "tqdm",
-    "uv",
 ]
 extras["lint"] = ["import-linter", "mypy", "ruff", "types-psutil", "types-PyYAML"]
 
@@ -51,6 +51,7 @@ setup(
         "ipykernel>=7.3",
         "jupyter_client>=8.10",
         "msgspec>=0.19",
+        "packaging>=23",
         "pathspec>=1.0",
         "platformdirs>=4",
         "psutil>=6",
@@ -58,6 +59,7 @@ setup(
         "rich>=13",
         "threadpoolctl>=3.2",
         "tomli>=2; python_version < '3.11'",
+        "uv>=0.13",
     ],
     extras_require=extras,
     entry_points={

@@ -1,26 +1,21 @@
-"""A kernel's variables, its namespace's scratch folder, and the packages installed there."""
+"""A kernel's environment variables and folders."""
 
 from __future__ import annotations
 
 import contextlib
 import fnmatch
 import functools
-import hashlib
-import importlib.util
 import math
 import os
 import re
-import shlex
-import shutil
-import site
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 from .. import paths
 from ..config import Config
+from ..packages.overlay import Overlay
 from ..sync.folder import Folder
 from .protocol import Claim
 
@@ -32,7 +27,9 @@ INHERITED = (
 )
 """The node's variables that a template, and so every kernel, inherits."""
 
-LINK_TO_BASE = "_raykernels.pth"
+CONNECTION_FILE = "connection.json"
+BUILT = "RAYKERNELS_BUILT"
+"""The variable that holds the prefix into which the kernel's `packages` were installed."""
 _THREADS = ("OMP", "MKL", "OPENBLAS", "NUMEXPR")
 
 
@@ -47,9 +44,10 @@ def _any_of(patterns: tuple[str, ...]) -> Callable[[str], object]:
 
 
 def thread_variables(cpus: float) -> dict[str, str]:
+    """Return the variables by which libraries choose how many threads and processes to start."""
     count = str(max(1, math.floor(cpus)))
     names = [*(f"{library}_NUM_THREADS" for library in _THREADS), "RAYON_NUM_THREADS", "POLARS_MAX_THREADS"]
-    return dict.fromkeys(names, count)
+    return dict.fromkeys([*names, "LOKY_MAX_CPU_COUNT", "PYTHON_CPU_COUNT"], count)
 
 
 def python_command(module: str) -> list[str]:
@@ -58,7 +56,7 @@ def python_command(module: str) -> list[str]:
 
 
 def short_tmp() -> str:
-    """A Unix socket's path holds about 100 bytes."""
+    """Return a temporary folder with a short path, since a Unix socket's path holds only about 100 bytes."""
     return folder if len(folder := tempfile.gettempdir()) < 50 else "/tmp"
 
 
@@ -67,64 +65,13 @@ def scratch_root(config: Config) -> Path:
 
 
 def scratch_for(config: Config, namespace: str, *, sandboxed: bool = False) -> Path:
-    """Sandboxed kernels have their own: a kernel imports from its scratch, and one outside must not import theirs."""
+    """Return a namespace's scratch. Its sandboxed kernels have another, since no other may import what they made."""
     root = scratch_root(config)
     return paths.private_dir((paths.private_dir(root / ".sandboxed") if sandboxed else root) / namespace)
 
 
-class Packages(NamedTuple):
-    """A virtual environment that lies over the node's own: where `%pip install` goes."""
-
-    root: Path
-
-    @property
-    def python(self) -> Path:
-        return self.root / "bin/python"
-
-    @property
-    def site(self) -> Path:
-        return self.root / f"lib/python3.{sys.version_info.minor}/site-packages"
-
-
-def packages(scratch: Path) -> Packages:
-    """The namespace's environment for this interpreter, made on first use."""
-    if Path(sys.prefix).parent == scratch / ".packages":
-        return Packages(Path(sys.prefix))
-    name = hashlib.sha256(f"{sys.prefix} {os.path.realpath(sys.executable)}".encode()).hexdigest()[:12]
-    made = Packages(scratch / ".packages" / name)
-    if not made.python.exists():
-        draft = Packages(Path(tempfile.mkdtemp(dir=paths.private_dir(made.root.parent))))
-        try:
-            _fill(draft, made.python)
-            with contextlib.suppress(OSError):  # another kernel was first
-                draft.root.rename(made.root)
-        finally:
-            shutil.rmtree(draft.root, ignore_errors=True)
-    return made
-
-
-def _fill(draft: Packages, python: Path) -> None:
-    # The venv module takes 30 ms, and can lie only over a base interpreter, not over another environment.
-    base = Path(os.path.realpath(sys.executable))
-    draft.site.mkdir(parents=True)
-    draft.python.parent.mkdir()
-    version = ".".join(map(str, sys.version_info[:3]))
-    (draft.root / "pyvenv.cfg").write_text(
-        f"home = {base.parent}\ninclude-system-site-packages = false\nversion = {version}\n"
-    )
-    for name in ("python", "python3", f"python3.{sys.version_info.minor}"):
-        draft.python.with_name(name).symlink_to(base)
-    for name in ("pip", "pip3"):
-        draft.python.with_name(name).write_text(f'#!/bin/sh\nexec {shlex.quote(str(python))} -m pip "$@"\n')
-        draft.python.with_name(name).chmod(0o755)
-    sites = [*([site.getusersitepackages()] if site.ENABLE_USER_SITE else []), *site.getsitepackages()]
-    lines = [f"import site; site.addsitedir({folder!r})" for folder in sites]
-    if not importlib.util.find_spec("pip") and (ensurepip := importlib.util.find_spec("ensurepip")):
-        lines += map(str, Path(ensurepip.origin or "").parent.glob("_bundled/pip-*.whl"))
-    (draft.site / LINK_TO_BASE).write_text("\n".join(lines) + "\n")
-
-
 def starting_folder(claim: Claim) -> str:
+    """Return the kernel's first working directory. The one that a kernel had before it moved may be missing here."""
     if claim.moved and claim.cwd.startswith(claim.scratch + os.sep):
         with contextlib.suppress(OSError):
             Folder(Path(claim.scratch), os.path.relpath(claim.cwd, claim.scratch)).make()
@@ -134,16 +81,34 @@ def starting_folder(claim: Claim) -> str:
     return os.environ.get("RAYKERNELS_WORKING_DIR") or claim.scratch
 
 
-def for_kernel(claim: Claim, folder: Path, defaults: Mapping[str, str] = {}) -> dict[str, str]:
-    """What a kernel that lives in `folder` has beyond this process's variables."""
-    own = packages(Path(claim.scratch))
-    search = [str(own.python.parent), str(Path(sys.executable).parent), *os.get_exec_path()]
-    return {
+def for_kernel(claim: Claim, folder: Path, overlay: Overlay, defaults: Mapping[str, str] = {}) -> dict[str, str]:
+    """Return the variables that a kernel has beyond this process's. `folder` is the one for its sockets."""
+    search = [str(overlay.python.parent), str(Path(sys.executable).parent), *os.get_exec_path()]
+    variables = {
         "PATH": os.pathsep.join(dict.fromkeys(search)),
-        "VIRTUAL_ENV": str(own.root),
+        "VIRTUAL_ENV": str(overlay.root),
         "TMPDIR": str(folder / "tmp"),
         "PWD": claim.cwd,
+        **({BUILT: str(overlay.built)} if overlay.built else {}),
         **defaults,
         **claim.ours,
         **claim.theirs,
     }
+    if sources := source_folders(claim):
+        inherited = variables.get("PYTHONPATH") or os.environ.get("PYTHONPATH")
+        variables["PYTHONPATH"] = os.pathsep.join([*sources, *([inherited] if inherited else [])])
+    return variables
+
+
+def source_folders(claim: Claim) -> list[str]:
+    """Return the folders of the project's own code that `packages` puts on the import path."""
+    sources = claim.packages.sources if claim.packages else ()
+    return [os.path.normpath(os.path.join(claim.cwd, source)) for source in sources]
+
+
+def connection_file(claim: Claim, folder: Path) -> str:
+    """Give the connection file in `folder` the name that the claim asks for, and return its path."""
+    named = folder / (os.path.basename(claim.connection_name) or f"kernel-{claim.kernel_id}.json")
+    if not named.exists():
+        os.link(folder / CONNECTION_FILE, named)
+    return str(named)

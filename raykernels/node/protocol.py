@@ -9,11 +9,15 @@ import msgspec
 from msgspec import Struct
 
 from ..model import SandboxInfo
+from ..wire.packages import Frozen, Layers, PackageSpec
 
 ACTOR_SOCKET = "actor"
 """The socket, in a kernel's folder, on which its supervisor answers code that runs in the kernel."""
 SANDBOXED = "-sandboxed"
 """The suffix of a template's second socket, on which a SandboxSpec is sent before the Claim."""
+LIST_PACKAGES = "raykernels_list_packages_request"
+FREEZE_PACKAGES = "raykernels_freeze_packages_request"
+"""These two are shell messages, which the kernel answers."""
 
 
 class Recipe(Struct, frozen=True, tag="Recipe", rename={"prewarm_count": "blanks"}):
@@ -76,6 +80,20 @@ class Claim(Struct, frozen=True, tag="Claim"):
     """The user's variables, which override `ours`."""
     kernel_name: str | None = None
     moved: bool = False
+    kernel_id: str = ""
+    connection_name: str = ""
+    """The name of the connection file, in which tools look for the id that Jupyter gave the kernel."""
+    arguments: tuple[str, ...] = ()
+    """Further arguments for the kernel's command line."""
+    preload: tuple[str, ...] = ()
+    """Modules to import at the claim, since the template lacks the packages that they may be in."""
+    packages: PackageSpec | None = None
+    frozen: Frozen | None = None
+    """The packages that the kernel had before it restarted, or before it left another actor."""
+    arriving: bool = False
+    """Whether it comes from another actor, and must have all that `frozen` lists."""
+    wheels: str = ""
+    """The path of an archive with the wheels of what `%pip` had installed."""
 
 
 class Ready(Struct, frozen=True, tag="Ready", rename={"nanny": "keeper"}):
@@ -91,6 +109,15 @@ class Ready(Struct, frozen=True, tag="Ready", rename={"nanny": "keeper"}):
     sandbox: SandboxInfo | None = None
     dialer: str = ""
     """The path of a Unix socket that hands out sockets in the kernel's network namespace, if it has its own."""
+    layers: Layers = Layers()
+    missing: dict[str, str] = {}
+    """The versions that `%pip` had installed before the kernel arrived, and that could not be installed here."""
+
+
+class Progress(Struct, frozen=True, tag="Progress"):
+    """A line for the user about the packages that are being installed. Any number may come before Ready."""
+
+    text: str
 
 
 class Unfit(Struct, frozen=True, tag="Unfit"):
@@ -101,6 +128,8 @@ class Failed(Struct, frozen=True, tag="Failed"):
     reason: str
     unavailable: bool = False
     """Whether the cause is that the sandbox could not be made."""
+    needs_wheels: bool = False
+    """Whether the claim would succeed with `wheels`."""
 
 
 class Interrupt(Struct, frozen=True, tag="Interrupt"):
@@ -115,7 +144,7 @@ class Exited(Struct, frozen=True, tag="Exited"):
     """The memory limit, if the kernel's cgroup killed it. `used` is then the bytes that it had in use."""
 
 
-Line = Recipe | OneMore | SandboxSpec | Limits | Peek | Claim | Ready | Unfit | Failed | Interrupt | Exited
+Line = Recipe | OneMore | SandboxSpec | Limits | Peek | Claim | Ready | Progress | Unfit | Failed | Interrupt | Exited
 parse = msgspec.json.Decoder(Line).decode
 
 

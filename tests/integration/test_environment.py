@@ -2,24 +2,13 @@
 
 import os
 import stat
-import zipfile
 from pathlib import Path
 
 import psutil
 from support import python, until, value
+from wheels import wheel
 
 NODE = {"label_selector": {"name": "b"}}
-
-
-def wheel(folder, name, version="1.0"):
-    path = folder / f"{name}-{version}-py3-none-any.whl"
-    with zipfile.ZipFile(path, "w") as archive:
-        info = f"{name}-{version}.dist-info"
-        archive.writestr(f"{name}.py", f"VERSION = {version!r}")
-        archive.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
-        archive.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
-        archive.writestr(f"{info}/RECORD", "")
-    return path
 
 
 def test_forked_kernels_share_nothing(start):

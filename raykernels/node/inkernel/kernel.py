@@ -1,4 +1,4 @@
-"""The kernel process: ipykernel, initialised ahead and made somebody's own at its claim.
+"""The kernel process: ipykernel, initialised in advance and given to a user by a claim.
 
 Whatever a new interpreter would have decided at its start is decided again at the claim. Where that cannot
 be done the prewarmed kernel declares itself unfit, and the nanny starts this module in a new interpreter instead.
@@ -11,12 +11,12 @@ import atexit
 import contextlib
 import gc
 import importlib
-import io
 import multiprocessing.process
 import os
 import site
 import socket
 import sys
+import sysconfig
 import tempfile
 import threading
 import time
@@ -30,18 +30,21 @@ if __name__ == "__main__" and not getattr(sys.flags, "safe_path", False):
 
 from ipykernel.ipkernel import IPythonKernel
 from ipykernel.kernelapp import IPKernelApp
+from jupyter_core import paths as jupyter_paths
 from tornado.ioloop import IOLoop
 
 from ... import load_ipython_extension
+from ...packages import layers
+from ...packages.overlay import LINK_TO_BASE, Overlay
 from .. import environment, protocol
-from ..linux import children
 from ..protocol import Claim, Failed, Ready, Unfit
 from ..sandbox import box
-from . import agent, own
+from . import agent, own, packages, sizing
 from .output import OutStream
+from .shutdown import Shutdown
 
-CONNECTION_FILE = "connection.json"
 CLAIMED = "claimed"
+_NO_HISTORY_FILE = "--HistoryManager.hist_file=:memory:"
 
 _READ_AT_START = (
     *("PYTHON*", "IPYTHON*", "JUPYTER_*", "PYDEVD_*", "DEBUGPY_*", "HOME", "LANG*", "LC_*", "LD_*"),
@@ -59,6 +62,7 @@ _forkable = True
 
 @contextlib.contextmanager
 def _noting_variables() -> Iterator[None]:
+    """Record the names of the environment variables that are read meanwhile."""
     kind: Any = type(os.environ)
     get = kind.__getitem__
     kind.__getitem__ = lambda self, name: (_read_by_preload.add(name), get(self, name))[1]  # type: ignore[func-returns-value]
@@ -75,16 +79,18 @@ def _import(preload: Sequence[str]) -> str | None:
             importlib.import_module(name)
         except BaseException as error:
             problem = traceback.format_exception_only(error)[-1].strip()
-            return f"preload could not import {name!r}: {problem}. Fix the name, or add it to runtime_env's pip."
+            return f"preload could not import {name!r}: {problem}. Fix the name, or add it to packages."
     return None
 
 
 def prepare_template(preload: Sequence[str]) -> str | None:
-    """Import what kernels will share. Returns the problem, if there is one."""
+    """Import the modules that a template's kernels will share. Return what went wrong, or None."""
     global _forkable
     for name in _IMPORTED_BY_A_FIRST_CELL:
         importlib.import_module(name)
     environment.matching({}, _READ_AT_START + (_READ_BY_NATIVE_CODE if preload else ()))  # compiled once for all
+    sysconfig.get_config_vars()  # read once for all
+    sizing.install()
     with _noting_variables():
         problem = _import(preload)
     _forkable = threading.active_count() == 1  # a fork would lose a thread that a module has started
@@ -103,7 +109,7 @@ class Kernel(IPythonKernel):
             super().start()
 
     def finish_metadata(self, *arguments: Any) -> Any:
-        """The reply is about to go, and must not overtake the cell's output."""
+        """Flush the cell's output, so that the reply which is about to be sent does not overtake it."""
         if isinstance(sys.stdout, OutStream):
             sys.stdout.flush(always=True)
         return super().finish_metadata(*arguments)
@@ -112,7 +118,7 @@ class Kernel(IPythonKernel):
         return not own.was_recalled(msg["header"]["msg_id"])
 
     def _set_variables(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
-        """The grant has changed."""
+        """Set the variables of a new grant, and tell the libraries that read them only at import."""
         os.environ.update(variables := parent["content"])
         if "OMP_NUM_THREADS" in variables:
             threads = int(variables["OMP_NUM_THREADS"])
@@ -125,7 +131,7 @@ class Kernel(IPythonKernel):
 
 
 class App(IPKernelApp):
-    """Stops short of running anybody's code, which `finish` does."""
+    """An IPKernelApp whose `initialize` runs no extension or startup file. `finish` runs those, after the claim."""
 
     def init_extensions(self) -> None:
         assert self.shell and self.shell.extension_manager
@@ -142,7 +148,7 @@ class App(IPKernelApp):
         super().log_connection_info()
 
     def serve_until(self, pipe: socket.socket) -> None:
-        """Answer an actor that greets us ahead. The loop then stops, for startup files may run one of their own."""
+        """Answer an actor that connects early, until `pipe` is readable. Startup files need the loop stopped."""
         loop = IOLoop.current()
         self.kernel.start()
         loop.add_handler(pipe, lambda *_: loop.stop(), IOLoop.READ)
@@ -163,42 +169,36 @@ class App(IPKernelApp):
         return sorted((file, file.stat().st_mtime_ns) for file in files)
 
 
-def _initialise(folder: Path) -> App:
-    sys.argv = [str(Path(sys.modules["ipykernel"].__path__[0] + "_launcher.py")), "-f", str(folder / CONNECTION_FILE)]
+def _initialise(folder: Path, arguments: Sequence[str]) -> App:
+    launcher = sys.modules["ipykernel"].__path__[0] + "_launcher.py"
+    sys.argv = [launcher, "-f", str(folder / environment.CONNECTION_FILE), *arguments]
     app = App.instance(kernel_class=Kernel, outstream_class=f"{OutStream.__module__}.OutStream")
-    # The history file would be shared by every user of the node.
-    app.initialize([*sys.argv[1:], "--HistoryManager.hist_file=:memory:"])
+    # The usual history file would be shared by every user of the node.
+    names_history = any(argument.startswith("--HistoryManager.hist_file") for argument in arguments)
+    app.initialize([*sys.argv[1:], *([] if names_history else [_NO_HISTORY_FILE])])
     return app
 
 
-def _is_fit(claim: Claim, preload: Sequence[str]) -> bool:
+def _is_fit(claim: Claim, overlay: Overlay, preload: Sequence[str]) -> bool:
+    """Whether this prewarmed kernel can become what a new interpreter would be for the claim."""
     changed = {name: value for name, value in claim.theirs.items() if os.environ.get(name) != value}
-    if not _forkable or changed.keys() & _read_by_preload:
+    if not _forkable or changed.keys() & _read_by_preload or set(claim.arguments) - {_NO_HISTORY_FILE}:
         return False
     if environment.matching(changed, _READ_AT_START + (_READ_BY_NATIVE_CODE if preload else ())):
         return False
-    installed = os.listdir(environment.packages(Path(claim.scratch)).site)
+    installed = [name for folder in overlay.sites for name in os.listdir(folder)]
     return not any(name.partition(".")[0] in sys.modules for name in installed)
 
 
-def _become(claim: Claim, folder: Path, app: App) -> None:
-    os.environ.update(environment.for_kernel(claim, folder))
+def _become(claim: Claim, folder: Path, overlay: Overlay, app: App) -> None:
+    """Decide again what the interpreter and IPython decided as they started."""
+    os.environ.update(environment.for_kernel(claim, folder, overlay))
     os.chdir(claim.cwd)
     time.tzset()
     tempfile.tempdir = None
-    packages = environment.packages(Path(claim.scratch))
-    sys.prefix = sys.exec_prefix = str(packages.root)
-    sys.executable = str(packages.python)
-    before = list(sys.path)
-    for name in sorted(os.listdir(packages.site)):
-        if name.endswith(".pth") and name != environment.LINK_TO_BASE:
-            site.addpackage(str(packages.site), name, None)
-    added = [str(packages.site), *(entry for entry in sys.path if entry not in before)]
-    at = before.index("") + 1 if "" in before else len(before)
-    sys.path[:] = before[:at] + added + before[at:]
+    _enter(overlay)
+    sys.path[:0] = environment.source_folders(claim)
     importlib.invalidate_caches()
-    if spawn := sys.modules.get("multiprocessing.spawn"):
-        spawn.set_executable(sys.executable)
     assert app.shell
     app.shell.user_ns["_dh"][:] = [Path(claim.cwd)]
     app.shell.starting_dir = claim.cwd
@@ -206,8 +206,30 @@ def _become(claim: Claim, folder: Path, app: App) -> None:
         app.shell.user_ns["__session__"] = session
 
 
+def _enter(overlay: Overlay) -> None:
+    """Make this interpreter the overlay's, also for the modules that noted its prefix when they were imported."""
+    prefix = str(overlay.root)
+    sys.prefix = sys.exec_prefix = prefix
+    sys.executable = str(overlay.python)
+    site.PREFIXES[:] = [prefix]
+    sysconfig.get_config_vars().update(base=prefix, platbase=prefix)
+    jupyter_paths.ENV_JUPYTER_PATH[:] = [f"{prefix}/share/jupyter"]
+    jupyter_paths.ENV_CONFIG_PATH[:] = [f"{prefix}/etc/jupyter"]
+    if spawn := sys.modules.get("multiprocessing.spawn"):
+        spawn.set_executable(sys.executable)
+    before = list(sys.path)
+    for folder in overlay.sites:
+        sys.path.append(str(folder))
+        for name in sorted(os.listdir(folder)):
+            if name.endswith(".pth") and name != LINK_TO_BASE:
+                site.addpackage(str(folder), name, None)
+    added = [entry for entry in sys.path if entry not in before]
+    at = before.index("") + 1 if "" in before else len(before)
+    sys.path[:] = before[:at] + added + before[at:]
+
+
 def _reseed() -> None:
-    """`random` does this by itself at a fork."""
+    """Give a fork its own random numbers and keys. The `random` module does that by itself."""
     multiprocessing.process.current_process().authkey = os.urandom(32)
     if numpy := sys.modules.get("numpy.random"):
         numpy.seed()
@@ -215,54 +237,49 @@ def _reseed() -> None:
         torch.default_generator.seed()
 
 
-def _leave(app: App) -> None:
-    """What an interpreter's exit does for the user, without the half second of taking itself apart."""
-    atexit.unregister(app.close)
-    atexit._run_exitfuncs()
-    for thing in gc.get_objects():
-        if issubclass(type(thing), io.IOBase) and thing not in (sys.stdout, sys.stderr):
-            with contextlib.suppress(Exception):
-                thing.flush()
-    children.libc.fflush(None)
-    os._exit(0)
-
-
 def run(pipe: socket.socket, folder: Path, preload: Sequence[str], *, forked: bool) -> None:
+    """Be a kernel. A forked one gets ready before its claim comes, and a new interpreter's is already on its way."""
     _reseed()
-    app = _initialise(folder)
+    claim = None if forked else protocol.receive(pipe)
+    app = _initialise(folder, claim.arguments if isinstance(claim, Claim) else ())
     assert app.shell
     stamp = app.config_stamp()
-    # Once through the slow first time of what every cell does.
+    # The first cell and the first display are slow, so they are done ahead.
     app.shell.run_cell("0", silent=True)
     app.shell.display_formatter.format(0)
     gc.freeze()
+    shutdown = Shutdown()
     if forked:
         app.serve_until(pipe)
-    claim = protocol.receive(pipe)
+        claim = protocol.receive(pipe)
     if not isinstance(claim, Claim):
         return
     try:
-        if forked and not (_is_fit(claim, preload) and stamp == app.config_stamp()):
+        overlay = packages.prepare(claim, pipe) if forked else packages.inherited()
+        if forked and not (_is_fit(claim, overlay, preload) and stamp == app.config_stamp()):
             return protocol.send(pipe, Unfit())
         (folder / CLAIMED).touch()
         if forked:
-            _become(claim, folder, app)
-        elif problem := _import(preload):
-            return protocol.send(pipe, Failed(problem))
-    except OSError as error:
-        return protocol.send(
-            pipe, Failed(f"The kernel cannot use {error.filename or claim.scratch}: {error.strerror}.")
-        )
+            _become(claim, folder, overlay, app)
+        app.connection_file = environment.connection_file(claim, folder)
+    except packages.FAILURES as error:
+        return protocol.send(pipe, packages.failure(error, claim))
+    sys.argv[2:] = [app.connection_file, *claim.arguments]
+    if problem := _import([*preload, *claim.preload]):
+        return protocol.send(pipe, Failed(problem))
     own.connect(folder)
+    packages.install(app.kernel, claim, overlay)
     app.finish()
-    protocol.send(pipe, Ready())
+    protocol.send(pipe, Ready(layers=layers.names_of(overlay), missing=packages.missing(claim, overlay)))
     pipe.close()
     app.start()
-    _leave(app)
+    atexit.unregister(app.close)  # it waits for ZMQ, whose sockets go with the process anyway
+    shutdown.exit()
 
 
 if __name__ == "__main__":
     inherited = socket.socket(fileno=int(sys.argv[1]))
     inherited.set_inheritable(False)
+    sizing.install()
     # IPython puts the user's namespace in place of __main__, so the code must run under its own name.
     importlib.import_module(f"{__package__}.kernel").run(inherited, Path(sys.argv[2]), sys.argv[3:], forked=False)

@@ -10,6 +10,8 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import uv
+
 from .. import environment
 from ..protocol import SandboxSpec
 
@@ -35,6 +37,7 @@ def readable(spec: SandboxSpec) -> list[Path]:
     """Return the paths that a sandbox may read: the system's, this Python's, and those that the operator lists."""
     patterns = [*_SYSTEM, *(f"/etc/{name}" for name in _ETC), *(_FOR_GPUS if spec.gpus else ())]
     ours = [sys.prefix, sys.base_prefix, os.path.realpath(sys.executable), str(Path(__file__).parents[2]), *sys.path]
+    ours.append(uv.find_uv_bin())
     ours += [path for value in environment.matching(os.environ, _NAMED_BY).values() for path in value.split(":")]
     # These folders contain private files, so they stay hidden even if they are on a search path.
     private = [Path(os.path.expanduser(path)).resolve() for path in ("~", "/tmp", "/etc", tempfile.gettempdir())]

@@ -22,14 +22,17 @@ from jupyter_client.kernelspec import KernelSpecManager
 from msgspec.structs import replace
 
 from ...errors import IsolationUnavailable
+from ...packages import layers
+from ...packages.overlay import Overlay
 from .. import environment, protocol, sandbox
-from ..inkernel import kernel
+from ..inkernel import kernel, packages
 from ..linux import cgroup_limit, children
-from ..protocol import Claim, Exited, Failed, Interrupt, Limits, Line, Peek, Ready, Recipe, SandboxSpec, Unfit
+from ..protocol import Claim, Exited, Failed, Interrupt, Limits, Line, Peek, Progress, Ready, Recipe, SandboxSpec, Unfit
 from ..sandbox import isolation
 from ..sandbox.box import Box
 
 OUTPUT_TAIL = 2000
+MAX_ANSWER = 32768
 CGROUP_TICK = 0.25
 
 
@@ -59,7 +62,7 @@ class Nanny:
         self._sockets.append(self._actor)
         claim = protocol.receive(self._actor)
         if isinstance(claim, Peek):
-            protocol.send(self._actor, self._ready("", False))
+            protocol.send(self._actor, self._ready("", Ready()))
             claim = self._watch()
         if isinstance(claim, Claim):
             claim = replace(claim, cwd=environment.starting_folder(claim))
@@ -68,16 +71,26 @@ class Nanny:
             except IsolationUnavailable as error:
                 answer = Failed(str(error), unavailable=True)
             if isinstance(answer, Ready):
-                answer = self._ready(claim.cwd, answer.interrupt_by_message)
+                answer = self._ready(claim.cwd, answer)
             if answer:
                 protocol.send(self._actor, answer)
             if isinstance(answer, Ready) and (exited := self._watch()):
                 protocol.send(self._actor, exited)
 
-    def _ready(self, cwd: str, by_message: bool) -> Ready:
+    def _ready(self, cwd: str, of_kernel: Ready) -> Ready:
+        """Return what the actor is told. Of the kernel's own answer it gets only what the kernel alone knows."""
         box = self._box
-        folder = str(self._folder)
-        ready = Ready(self._pid, os.getpid(), folder, str(self._home), cwd, dict(self._connection), by_message)
+        ready = Ready(
+            self._pid,
+            os.getpid(),
+            str(self._folder),
+            str(self._home),
+            cwd,
+            dict(self._connection),
+            of_kernel.interrupt_by_message,
+            layers=of_kernel.layers,
+            missing=of_kernel.missing,
+        )
         return replace(ready, sandbox=box.info, dialer=box.dialer.getsockname() if box.dialer else "") if box else ready
 
     def _start_prewarmed(self) -> None:
@@ -90,7 +103,7 @@ class Nanny:
             self._folder = self._box.folder
         self._pipe, theirs = socket.socketpair()
         self._connection = write_connection_file(
-            str(self._folder / kernel.CONNECTION_FILE),
+            str(self._folder / environment.CONNECTION_FILE),
             ip=str(self._folder / uuid.uuid4().hex[:4]),
             transport="ipc",
             key=uuid.uuid4().hex.encode(),
@@ -118,12 +131,12 @@ class Nanny:
             claim = replace(claim, ours={**claim.ours, **self._box.variables, **debugger})
         if claim.kernel_name:
             self._discard()
-            self._start(lambda pipe: self._exec_other(claim, claim.kernel_name or "", pipe))
+            self._start(lambda pipe: self._exec_kernel(claim, pipe))
             return self._watch(self._pipe)
         answer = self._send_claim(claim)
         if isinstance(answer, Unfit | Exited) and not os.path.lexists(self._folder / kernel.CLAIMED):
             self._discard()
-            self._start(lambda pipe: self._exec_ipython(claim, pipe))
+            self._start(lambda pipe: self._exec_kernel(claim, pipe))
             answer = self._send_claim(claim)
         return answer
 
@@ -137,33 +150,40 @@ class Nanny:
         children.kill_children()
         self.cgroup_limit.close()
 
-    def _exec(self, claim: Claim, argv: list[str], extra: dict[str, str]) -> None:
-        variables = {**os.environ, **environment.for_kernel(claim, self._folder, extra)}
-        if argv[0] in (sys.executable, "python", "python3", f"python3.{sys.version_info.minor}"):
-            argv = [str(environment.packages(Path(claim.scratch)).python), *argv[1:]]
-        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-        os.chdir(claim.cwd)
-        os.execvpe(argv[0], argv, variables)
-
-    def _exec_ipython(self, claim: Claim, pipe: socket.socket) -> None:
+    def _exec_kernel(self, claim: Claim, pipe: socket.socket) -> None:
+        """Start a new program as the kernel. This runs in the child, since only a sandbox may read what it made."""
+        try:
+            overlay = packages.prepare(claim, pipe)
+        except packages.FAILURES as error:
+            return protocol.send(pipe, packages.failure(error, claim))
+        if claim.kernel_name:
+            return self._exec_other(claim, claim.kernel_name, overlay, pipe)
         pipe.set_inheritable(True)
         arguments = [str(pipe.fileno()), str(self._folder), *self._recipe.preload]
-        self._exec(claim, [*environment.python_command("inkernel.kernel"), *arguments], {})
+        self._exec(claim, overlay, [*environment.python_command("inkernel.kernel"), *arguments], {})
 
-    def _exec_other(self, claim: Claim, name: str, pipe: socket.socket) -> None:
-        """Exec another kernelspec. This runs in the child: a kernelspec in scratch must be read only in its sandbox."""
+    def _exec_other(self, claim: Claim, name: str, overlay: Overlay, pipe: socket.socket) -> None:
         manager = KernelSpecManager()
-        own = environment.packages(Path(claim.scratch)).root / "share/jupyter/kernels"
-        manager.kernel_dirs = [str(own), *manager.kernel_dirs]
+        own = [str(prefix / "share/jupyter/kernels") for prefix in (overlay.root, overlay.built) if prefix]
+        manager.kernel_dirs = [*own, *manager.kernel_dirs]
         found = manager.find_kernel_specs()
         if name.lower() not in found:
             listing = ", ".join(sorted(found))
             return protocol.send(pipe, Failed(f"This node has no kernel called {name!r}. It has: {listing}."))
         spec = manager.get_kernel_spec(name)
-        file = str(self._folder / kernel.CONNECTION_FILE)
+        file = environment.connection_file(claim, self._folder)
         argv = [a.replace("{connection_file}", file).replace("{resource_dir}", spec.resource_dir) for a in spec.argv]
-        protocol.send(pipe, Ready(interrupt_by_message=spec.interrupt_mode == "message"))
-        self._exec(claim, argv, spec.env)
+        ready = Ready(interrupt_by_message=spec.interrupt_mode == "message", layers=layers.names_of(overlay))
+        protocol.send(pipe, ready)
+        self._exec(claim, overlay, [*argv, *claim.arguments], spec.env)
+
+    def _exec(self, claim: Claim, overlay: Overlay, argv: list[str], extra: dict[str, str]) -> None:
+        variables = {**os.environ, **environment.for_kernel(claim, self._folder, overlay, extra)}
+        if argv[0] in (sys.executable, "python", "python3", f"python3.{sys.version_info.minor}"):
+            argv = [str(overlay.python), *argv[1:]]
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        os.chdir(claim.cwd)
+        os.execvpe(argv[0], argv, variables)
 
     def _watch(self, pipe: socket.socket | None = None) -> Line | None:
         """Wait for a message from `pipe` or the actor, or the kernel's exit, and return it. None means stop."""
@@ -180,7 +200,11 @@ class Nanny:
             if self._output in readable:
                 self._output_tail = (self._output_tail + self._output.recv(65536))[-OUTPUT_TAIL:]
             if pipe and pipe in readable:
-                if answer := _answer(pipe):
+                answer = _answer(pipe)
+                if isinstance(answer, Progress):
+                    protocol.send(self._actor, answer)
+                    continue
+                if answer:
                     return answer
                 watched.remove(pipe)
             if self._signals.socket in readable:
@@ -202,7 +226,8 @@ class Nanny:
 def _answer(pipe: socket.socket) -> Line | None:
     """Read the kernel's answer. It may have run user code by now, so it gets one short read and is not trusted."""
     with contextlib.suppress(OSError, msgspec.DecodeError):
-        if isinstance(answer := protocol.parse(pipe.recv(65536)), Ready | Unfit | Failed):
+        line = pipe.recv(pipe.recv(MAX_ANSWER, socket.MSG_PEEK).find(b"\n") + 1, socket.MSG_DONTWAIT)
+        if isinstance(answer := protocol.parse(line), Ready | Progress | Unfit | Failed):
             return answer
     return None
 

@@ -1,0 +1,149 @@
+"""The kernel's own packages: made ready at its claim, described to its supervisor, and given to its Ray tasks."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import json
+import os
+import shutil
+import socket
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from ...errors import InvalidRequest
+from ...packages import installed, layers
+from ...packages.overlay import Overlay
+from ...packages.runtime_envs import over_service_env
+from ...wire.packages import Installed
+from .. import protocol
+from ..environment import BUILT
+from ..protocol import Claim, Failed, Progress
+
+FAILURES = (OSError, InvalidRequest, layers.WheelsNeeded)
+
+
+class _Own(NamedTuple):
+    claim: Claim
+    overlay: Overlay
+    shell: Any
+
+
+_own: _Own | None = None
+_given_to_tasks: dict[str, str] | None = None
+"""What `%pip` had installed when the tasks last got it, or the user was last told that they would not."""
+
+
+def prepare(claim: Claim, pipe: socket.socket) -> Overlay:
+    """Build what the claim needs, and report progress on `pipe`. This runs in the kernel's sandbox, if it has one."""
+    builder = layers.Builder(
+        Path(claim.scratch),
+        claim.packages,
+        {**os.environ, **claim.theirs} if claim.packages or claim.arriving else {},
+        lambda text: protocol.send(pipe, Progress(text)),
+        Path(claim.wheels) if claim.wheels else None,
+    )
+    return builder.overlay(claim.kernel_id, claim.frozen, arriving=claim.arriving)
+
+
+def failure(error: Exception, claim: Claim) -> Failed:
+    """Return the answer to a claim for which one of FAILURES was raised."""
+    if isinstance(error, OSError):
+        return Failed(f"The kernel cannot use {error.filename or claim.scratch}: {error.strerror or error}.")
+    return Failed(str(error), needs_wheels=isinstance(error, layers.WheelsNeeded))
+
+
+def inherited() -> Overlay:
+    """Return the overlay of an interpreter that the nanny started in it."""
+    return Overlay(Path(sys.prefix), Path(os.environ[BUILT]) if os.environ.get(BUILT) else None)
+
+
+def missing(claim: Claim, overlay: Overlay) -> dict[str, str]:
+    """Return the versions that `%pip` had installed before the kernel moved, and that it now lacks."""
+    if not (claim.frozen and claim.frozen.added):
+        return {}
+    found = installed.versions([overlay.site])
+    return {name: added.version for name, added in claim.frozen.added.items() if found.get(name) != added.version}
+
+
+def install(kernel: Any, claim: Claim, overlay: Overlay) -> None:
+    """Have the kernel answer its supervisor's requests about packages."""
+    global _own
+    _own = _Own(claim, overlay, kernel.shell)
+
+    def answer(stream: Any, ident: Any, request: dict[str, Any], work: Callable[..., object]) -> None:
+        try:
+            reply = {"status": "ok", "result": msgspec.to_builtins(work(overlay, **request["content"]))}
+        except BaseException as error:  # The supervisor is waiting, also after an interrupt.
+            reply = {"status": "error", "evalue": f"{type(error).__name__}: {error}"}
+        kernel.session.send(stream, "raykernels_packages_reply", reply, request, ident)
+
+    kernel.shell_handlers[protocol.LIST_PACKAGES] = functools.partial(answer, work=_list)
+    kernel.shell_handlers[protocol.FREEZE_PACKAGES] = functools.partial(answer, work=_freeze)
+
+
+def _list(overlay: Overlay) -> Installed:
+    system = os.uname()
+    markers = {
+        "sys_platform": sys.platform,
+        "os_name": os.name,
+        "platform_system": system.sysname,
+        "platform_machine": system.machine,
+        "python_version": ".".join(map(str, sys.version_info[:2])),
+        "python_full_version": ".".join(map(str, sys.version_info[:3])),
+    }
+    return Installed(installed.versions([*overlay.sites, *installed.node_sites()]), markers)
+
+
+def _freeze(overlay: Overlay, path: str) -> object:
+    """Describe the kernel's packages. If `%pip` installed any, write their wheels to `path`."""
+    frozen = layers.freeze(overlay)
+    if frozen.added:
+        with open(path, "wb") as file:
+            layers.write_wheels(overlay, file)
+    return frozen
+
+
+def for_ray_tasks(runtime_env: dict[str, Any]) -> dict[str, Any]:
+    """Return the runtime_env of `ray.init()`, with what gives its workers this kernel's packages."""
+    global _given_to_tasks
+    if _own is None:  # a program that the kernel started
+        return runtime_env
+    if _given_to_tasks is None:
+        _own.shell.events.register("post_run_cell", _warn_of_later_installs)
+    _given_to_tasks = installed.versions([_own.overlay.site])
+    modules = runtime_env.get("py_modules", [])
+    if not (_given_to_tasks or _own.overlay.built) or not isinstance(modules, list):
+        return runtime_env
+    from ...packages import workers
+
+    folder = Path(tempfile.mkdtemp(prefix="raykernels-packages-"), "sitecustomize")
+    atexit.register(shutil.rmtree, folder.parent, ignore_errors=True)
+    if left_out := workers.stage(folder, Path(_own.claim.scratch), _own.overlay, _own.claim.packages):
+        print(
+            f"raykernels: Other nodes will fetch {', '.join(left_out)} without your credentials, since Ray would "
+            "store them. If the index needs them, put them in the nodes' own pip or uv settings.",
+            file=sys.stderr,
+        )
+    # The workers need raykernels to build the layers, and the service's environment may be what brings it.
+    service = json.loads(os.environ.get("RAYKERNELS_SERVICE_ENV") or "{}")
+    return over_service_env(service, {**runtime_env, "py_modules": [str(folder), *modules]})
+
+
+def _warn_of_later_installs(result: object) -> None:
+    global _given_to_tasks
+    assert _own and _given_to_tasks is not None
+    now = installed.versions([_own.overlay.site])
+    changed = sorted({name for name, _ in now.items() ^ _given_to_tasks.items()})
+    if changed and sys.modules["ray"].is_initialized():
+        _given_to_tasks = now
+        print(
+            f"raykernels: Ray tasks have the packages of the time of ray.init(), and {', '.join(changed[:10])} changed "
+            "since. Run ray.shutdown() and ray.init() to give them the new ones.",
+            file=sys.stderr,
+        )
