@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from html import escape
 from typing import Any, Protocol
 
+from . import compat  # noqa: F401  (a running process of release 0.1 imports this file late)
 from .model import KernelInfo, Report, facts_of
 from .tables import box_html, table_html, table_text
 from .units import format_size

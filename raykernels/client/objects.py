@@ -9,6 +9,7 @@ import uuid
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from .. import compat  # noqa: F401  (a running process of release 0.1 imports this file late)
 from ..errors import InvalidRequest, RayKernelsError
 from ..node.inkernel.agent import REPLY, REQUEST
 from ..node.inkernel.transfer import PIECE, Incoming, Outgoing
