@@ -16,7 +16,9 @@ from importlib.machinery import ModuleSpec
 from types import CodeType, ModuleType
 from typing import Any, NoReturn
 
-_PROGRAMS = {
+_MOVED = {
+    "raykernels.client.access": "raykernels.client.discovery.access",
+    "raykernels.client.clusters": "raykernels.client.discovery.clusters",
     "raykernels.client.mourner": "raykernels.client.exit_watcher",
     "raykernels.cluster.boot": "raykernels.cluster.bootstrap.boot",
     "raykernels.cluster.embedded": "raykernels.cluster.bootstrap.embedded",
@@ -47,7 +49,7 @@ class _OldPaths:
     """The finder and loader of the modules in the two tables above."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        return ModuleSpec(name, self) if name in _PROGRAMS or name in _ACTORS else None  # type: ignore[arg-type]
+        return ModuleSpec(name, self) if name in _MOVED or name in _ACTORS else None  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
         """Leaves that to Python."""
@@ -56,11 +58,11 @@ class _OldPaths:
         if class_name := _ACTORS.get(module.__name__):
             setattr(module, class_name, _OldActorClass(class_name, (), {"__init__": _refuse}))
         else:
-            sys.modules[module.__name__] = importlib.import_module(_PROGRAMS[module.__name__])
+            sys.modules[module.__name__] = importlib.import_module(_MOVED[module.__name__])
 
     def get_code(self, name: str) -> CodeType:
         """Gives what `python -m` runs."""
-        source = f"import runpy; runpy.run_module({_PROGRAMS[name]!r}, run_name='__main__', alter_sys=True)"
+        source = f"import runpy; runpy.run_module({_MOVED[name]!r}, run_name='__main__', alter_sys=True)"
         return compile(source, name, "exec")
 
 
