@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test check lint
 
 # Runs the quickstart on an embedded Ray of its own, and stops that afterwards.
 demo: $(VENV)/.lab
@@ -12,6 +12,10 @@ demo: $(VENV)/.lab
 
 test: $(VENV)/.test
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python tests/support/confine.py $(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
+
+# The linters, and every test that needs no cluster.
+check: lint
+	$(MAKE) test ARGS="tests/unit tests/simulation tests/compat/test_stored.py tests/compat/test_surface.py"
 
 lint: $(VENV)/.lint $(VENV)/.test
 	$(BIN)/ruff check .

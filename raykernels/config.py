@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Meta, Struct, inspect
 
 from .errors import InvalidRequest
-from .model import Isolation, Request, check_name, parse_resources
+from .model import MAX_AMOUNT, Isolation, Request, check_name, parse_resources
 from .units import parse_duration, parse_size
 
 if sys.version_info >= (3, 11):
@@ -171,7 +171,7 @@ def decode_value(kind: type, value: object) -> object:
     if kind is Seconds:
         return Seconds(parse_duration(value, "the value"))
     if kind is Bytes:
-        return Bytes(parse_size(value, "the value"))
+        return Bytes(min(parse_size(value, "the value"), MAX_AMOUNT))
     if kind is Amounts:
         return Amounts(parse_resources(value))
     raise NotImplementedError(kind)

@@ -24,6 +24,7 @@ ISOLATIONS: tuple[Isolation, ...] = ("process", "sandbox", "node")  # weakest fi
 ISOLATED = "isolated"
 """The resource that a single-use node offers."""
 
+MAX_AMOUNT = 2**62
 MIN_MEMORY = 64 * 2**20
 _NAME = re.compile(r"\w[\w.@+-]{0,62}")
 _MISSPELT = {
@@ -47,7 +48,7 @@ class State(str, enum.Enum):
 
 
 class Grant(Struct, frozen=True):
-    """What a credential allows, beyond what the config gives every holder."""
+    """What a credential allows, beyond what the config gives every user who has one."""
 
     credential: str
     profiles: tuple[str, ...] | None = None
@@ -73,7 +74,7 @@ class Request(Struct, frozen=True, kw_only=True):
     idle_timeout: float | None = None
     timeout: float = 600
     grant: Grant | None = None
-    """Set by the service, for a kernel of someone who holds only a credential."""
+    """Set by the service, for a kernel of a user who has only a credential."""
 
 
 class Usage(Struct, frozen=True):
@@ -141,7 +142,7 @@ class Report(Struct, frozen=True):
 
 
 def check_name(value: object, what: str) -> str:
-    """Names and namespaces become folder names, so they are kept plain."""
+    """Return `value` if it may name a kernel or a namespace. Those become folder names, so they are kept plain."""
     if not isinstance(value, str) or not _NAME.fullmatch(value) or ".." in value or len(value.encode()) > 200:
         raise InvalidRequest(
             f"{what} {value!r} is not usable. Use up to 63 letters, digits and . _ - @ +, "
@@ -167,6 +168,8 @@ def parse_resources(given: object) -> Resources:
                 f"memory={value!r} is {format_size(amount)}, and a kernel needs {format_size(MIN_MEMORY)} or more. "
                 "Give a unit, as in 4Gi."
             )
+        if amount > MAX_AMOUNT:
+            raise InvalidRequest(f"{name}={value!r} is more than Ray can count. Ask for what a node has.")
         if 0 < amount < 0.0001:
             raise InvalidRequest(f"{name}={value!r} is finer than Ray can count. Ask for 0.0001 or more.")
         if name == "GPU" and amount > 1 and amount % 1:

@@ -1,40 +1,55 @@
-"""Creating our actors, and calling them.
+"""Creating, finding and calling the service's Ray actors.
 
-They all have one method, `call`, which takes the same encoded operations as the link does. Unlike pickles,
-those stay readable when a newer controller meets an older kernel actor.
+Each has one method, `call`, which takes the same encoded operations as the link does. Unlike pickles, those stay
+readable when a newer controller meets an older kernel actor.
 """
 
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import functools
+import importlib
+import logging
 import os
 from typing import Any
 
 import ray
-from ray.exceptions import ActorDiedError, RayActorError
+from ray.exceptions import ActorDiedError, RayActorError, RayError, RuntimeEnvSetupError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from ..errors import ClusterUnreachable
+from .. import logs
 from ..model import RAY_NAMESPACE
-from ..net.rpc import Dispatcher
-from ..wire.calls import Call, Failure, Op, R, Return, call_of, decode, encode, result_of
-from ..wire.service import SERVICE, Principal
+from ..net.retry import Backoff
+from ..net.rpc import ActorDied, Dispatcher
+from ..net.tasks import TaskGroup
+from ..wire.calls import Call, Failure, Return, decode, encode
+from ..wire.service import Principal
+from .handles import CONTROLLER, RELAY, BadRuntimeEnv, Handle, Successors
+from .portable import portable
 
-CONTROLLER, RELAY = "controller", "relay"
+log = logging.getLogger(__name__)
+
+_CLASSES = {
+    CONTROLLER: ("controller.actor", "Controller"),
+    RELAY: ("relay.actor", "Relay"),
+    "kernel": ("kernel.actor", "KernelActor"),
+    "template": ("template.actor", "TemplateActor"),
+    "preemptor": ("preemption.preemptor", "Preemptor"),
+}
+"""An actor's class follows from the first word of its name, so that the actors' packages need not import each other."""
 
 
 @functools.cache
-def _remote(kind: type) -> Any:
-    """Ray uploads a class anew each time that it is wrapped."""
-    return ray.remote(kind)
+def _remote(kind: str) -> Any:
+    """Wrap an actor's class, once: Ray uploads it anew each time that it is wrapped."""
+    module, name = _CLASSES[kind]
+    return ray.remote(portable(getattr(importlib.import_module(f"{__package__}.{module}"), name)))
 
 
-def create(kind: type, name: str, node_id: str, *args: object, **options: Any) -> Any:
-    """A named, detached actor that holds no resources; or the one that already has that name."""
-    return (
-        _remote(kind)
+def create(name: str, node_id: str, *args: object, **options: Any) -> RayHandle:
+    """Create a named, detached actor that holds no resources, or find the one that already has that name."""
+    actor = (
+        _remote(name.partition("-")[0])
         .options(
             name=name,
             namespace=RAY_NAMESPACE,
@@ -48,13 +63,24 @@ def create(kind: type, name: str, node_id: str, *args: object, **options: Any) -
         )
         .remote(*args)
     )
+    return RayHandle(name, actor)
 
 
 def find(name: str) -> Any | None:
+    """Ray's own handle to one of our actors, or None if no living actor has that name. This blocks."""
     try:
         return ray.get_actor(name, namespace=RAY_NAMESPACE)
     except ValueError:
         return None
+
+
+async def handle(name: str) -> RayHandle | None:
+    actor = await asyncio.to_thread(find, name)
+    return RayHandle(name, actor) if actor else None
+
+
+def successors(name: str) -> Successors:
+    return Successors(name, handle)
 
 
 def names() -> list[str]:
@@ -62,72 +88,63 @@ def names() -> list[str]:
     return [actor["name"] for actor in actors if actor["namespace"] == RAY_NAMESPACE]
 
 
-def kill(name: str) -> None:
-    if handle := find(name):
-        with contextlib.suppress(ValueError):
-            ray.kill(handle)
-
-
 def run_ahead_of_batch() -> None:
     """Ray's workers run at nice 15, where a busy kernel would starve its own link. Only the privileged may undo it."""
-    with contextlib.suppress(OSError):
+    with logs.ignoring("raise this actor's priority", OSError):
         for thread in os.listdir("/proc/self/task"):
             os.setpriority(os.PRIO_PROCESS, int(thread), 0)
 
 
 class Served:
-    """The base of an actor that answers operations."""
+    """The base of our actors. A subclass sets `dispatcher`, or overrides `call`."""
 
     dispatcher: Dispatcher
+
+    def __init__(self) -> None:
+        logs.to_stderr()
+        self.tasks = TaskGroup()
+        context = ray.get_runtime_context()
+        self.tasks.spawn(self._exit_if_killed(context.get_actor_name(), context.current_actor))
+
+    @staticmethod
+    async def _exit_if_killed(name: str | None, this: object) -> None:
+        """A Ray worker that is told to die just before it becomes an actor ignores that, and would stay for ever."""
+        await asyncio.sleep(1)  # the lookup takes CPU time, and a user may be waiting for this actor
+        if name and await asyncio.to_thread(find, name) != this:
+            log.info("The actor %s exits, since it was killed as it started.", name)
+            os._exit(0)
 
     async def call(self, call: bytes, principal: bytes) -> bytes:
         return encode(await self.dispatcher.answer(decode(call, Call), decode(principal, Principal)))
 
     async def watch(self) -> None:
-        """Never returns, so that it fails as soon as the actor dies."""
+        """Never return, so that the caller gets an error as soon as this actor dies."""
         await asyncio.Event().wait()
 
 
-class Handle:
-    """One actor. Calls raise RayActorError if it has died."""
-
+class RayHandle(Handle):
     def __init__(self, name: str, actor: Any) -> None:
         self.name, self.actor = name, actor
 
-    async def call(self, op: Op[R]) -> R:
-        return result_of(op, await self.forward(call_of(0, op), SERVICE))
-
     async def forward(self, call: Call, principal: Principal) -> Return | Failure:
-        return decode(await self.actor.call.remote(encode(call), encode(principal)), Return | Failure)
+        try:
+            answer = await self.actor.call.remote(encode(call), encode(principal))
+        except RuntimeEnvSetupError as error:
+            raise BadRuntimeEnv(str(error)) from None
+        except RayError as error:
+            raise ActorDied(str(error)) from None
+        return decode(answer, Return | Failure)
 
-    async def death(self) -> ActorDiedError:
+    async def death(self) -> ActorDied:
+        backoff = Backoff(f"reach the actor {self.name}", 0.1, 0.2)
         while True:
             try:
                 await self.actor.watch.remote()
             except ActorDiedError as error:
-                return error
-            except RayActorError:
-                await asyncio.sleep(0.1)  # unreachable or restarting: Ray has yet to decide
+                return ActorDied(str(error))
+            except RayActorError as error:  # it is unreachable or restarting, and Ray has yet to decide
+                await backoff.wait(error)
 
     def kill(self) -> None:
-        ray.kill(self.actor)
-
-
-class Lasting(Handle):
-    """The controller or the relay: a call waits for its successor if it has died."""
-
-    PATIENCE = 60
-
-    def __init__(self, name: str) -> None:
-        super().__init__(name, None)
-
-    async def forward(self, call: Call, principal: Principal) -> Return | Failure:
-        for _ in range(self.PATIENCE * 10):
-            self.actor = self.actor or await asyncio.to_thread(find, self.name)
-            if self.actor:
-                try:
-                    return await super().forward(call, principal)
-                except RayActorError:
-                    self.actor = None
-            await asyncio.sleep(0.1)
-        raise ClusterUnreachable(f"The service's {self.name} does not answer. Run `raykernels up`.")
+        with logs.ignoring(f"kill the actor {self.name}", ValueError):
+            ray.kill(self.actor)

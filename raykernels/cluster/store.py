@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import logging
 import os
 import re
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 import filelock
@@ -17,10 +16,9 @@ import psutil
 import zmq
 from msgspec import Struct
 
-from .. import paths
+from .. import logs, paths
 from ..config import Config
 from ..errors import InvalidRequest
-from ..policy.registry import Record
 
 log = logging.getLogger(__name__)
 KEEP_PACKAGES = 30 * 86400
@@ -29,7 +27,7 @@ _UPLOAD = re.compile(r"(kernel-\w{1,32}\.)?[A-Za-z0-9]{1,64}", re.A)
 
 
 class Secrets(Struct, frozen=True):
-    """Curve secret keys."""
+    """The secret Curve keys of the relay, and of the two roles that it admits without a credential."""
 
     relay: str
     administrator: str
@@ -57,7 +55,7 @@ def claim_state_dir(config: Config) -> Path:
 
 
 def _started(pid: int) -> str | None:
-    with contextlib.suppress(psutil.Error):
+    with logs.ignoring(f"find the process {pid}", psutil.Error, level=logging.DEBUG):
         if (process := psutil.Process(pid)).status() != psutil.STATUS_ZOMBIE:
             return f"{process.create_time() - psutil.boot_time():.2f}"
     return None
@@ -71,31 +69,39 @@ class Store:
         file = self.folder / "keys.json"
         if not file.exists():
             keys = [zmq.curve_keypair()[1].decode() for _ in range(3)]
-            paths.write_private(file, msgspec.json.encode(Secrets(*keys)))  # type: ignore[arg-type]
-        return msgspec.json.decode(file.read_bytes(), type=Secrets)
-
-    def records(self) -> list[Record]:
-        records = []
-        for file in self.folder.glob("records/*.json"):
-            try:
-                records.append(msgspec.json.decode(file.read_bytes(), type=Record))
-            except msgspec.DecodeError as error:
-                log.warning("%s is damaged, and is left alone: %s", file, error)
-        return sorted(records, key=lambda record: record.since)
-
-    def save(self, record: Record) -> None:
+            if failures := self.replace({file.name: msgspec.json.encode(Secrets(*keys))}):  # type: ignore[arg-type]
+                raise InvalidRequest(failures[file.name])
         try:
-            paths.write_private(self.folder / f"records/{record.id}.json", msgspec.json.encode(record))
-        except OSError as error:
-            log.warning("The record of %s could not be saved: %s", record.id, error)
+            return msgspec.json.decode(file.read_bytes(), type=Secrets)
+        except (OSError, ValueError) as error:
+            raise InvalidRequest(
+                f"The relay's keys in {file} are damaged ({error}). Put that file back from a backup. If you delete "
+                "it instead, every credential must be issued anew."
+            ) from None
 
-    def forget(self, kernel: str) -> None:
-        for name in (f"records/{kernel}.json", f"history/{kernel}"):
-            (self.folder / name).unlink(missing_ok=True)
+    def replace(self, files: Mapping[str, bytes | None]) -> dict[str, str]:
+        """Write each file durably, or delete it if its content is None. Returns why each that failed did."""
+        failures = {}
+        for name, data in files.items():
+            try:
+                if data is not None:
+                    paths.write_private(self.folder / name, data, durable=True)
+                elif (self.folder / name).exists():
+                    (self.folder / name).unlink()
+            except OSError as error:
+                failures[name] = self._cannot_write(name, error)
+        return failures
 
-    def drop_snapshot(self, kernel: str) -> None:
-        for part in ("launch", "variables", "link"):
-            self.blob(f"snapshots/{kernel}.{part}").unlink(missing_ok=True)
+    def _cannot_write(self, name: str, error: OSError) -> str:
+        return (
+            f"The head could not store {name}: {error.strerror}. Make its state_dir, {self.folder}, writable, with "
+            "room to spare, and try again. Running kernels go on meanwhile."
+        )
+
+    def size(self, name: str) -> int | None:
+        with logs.ignoring(f"find {name}", OSError, level=logging.DEBUG):
+            return self.blob(name).stat().st_size
+        return None
 
     def blob(self, name: str) -> Path:
         if not _BLOB.fullmatch(name):
@@ -106,8 +112,9 @@ class Store:
         target = self.blob(name)
         if not _UPLOAD.fullmatch(upload):
             raise InvalidRequest("An upload's name must be letters and digits.")
-        draft = paths.private_dir(self.folder / "uploads") / upload
+        draft = self.folder / "uploads" / upload
         try:
+            paths.private_dir(draft.parent)
             if last and offset and not draft.exists() and target.stat().st_size == offset + len(data):
                 return  # a repeat, after the answer was lost
             with open(os.open(draft, os.O_WRONLY | (0 if offset else os.O_CREAT), 0o600), "wb") as file:
@@ -118,9 +125,10 @@ class Store:
                     os.fsync(file.fileno())
             if last:
                 draft.replace(paths.private_dir(target.parent) / target.name)
+                paths.sync_folder(target.parent)
         except OSError as error:
-            draft.unlink(missing_ok=True)
-            raise InvalidRequest(f"The head could not store {name}: {error.strerror}. Check {self.folder}.") from None
+            self.replace({f"uploads/{upload}": None})
+            raise InvalidRequest(self._cannot_write(name, error)) from None
 
     def get(self, name: str, offset: int, size: int) -> bytes:
         try:
@@ -131,17 +139,15 @@ class Store:
             raise InvalidRequest(f"The head could not read {name}: {error.strerror}.") from None
 
     def drop_uploads(self, living: Callable[[], Collection[str]]) -> None:
-        """Those that an actor did not live to finish."""
+        """Delete the uploads that an actor did not live to finish."""
         if drafts := list(self.folder.glob("uploads/kernel-*.*")):
             names = living()  # only now, so that it has every actor that has begun one
-            for draft in drafts:
-                if draft.stem not in names:
-                    draft.unlink(missing_ok=True)
+            self.replace({f"uploads/{draft.name}": None for draft in drafts if draft.stem not in names})
 
     def sweep(self) -> None:
         """Drop broken uploads, and packages that no kernel has asked for in a long time."""
         for folder, age in (("uploads", 3600), ("packages", KEEP_PACKAGES)):
             for file in self.folder.glob(f"{folder}/*"):
-                with contextlib.suppress(OSError):
+                with logs.ignoring(f"sweep {file}", OSError):
                     if file.stat().st_mtime < time.time() - age:
                         file.unlink()

@@ -209,7 +209,7 @@ class Action(Base):
     async def post(self, kernel: str, action: str) -> None:
         served = await self.account.find(kernel)
         if action == "interrupt":
-            await served.settle()
+            await served.reach(5)
             served.interrupt()
             return self.answer(None, 204)
         await served.begin_again()

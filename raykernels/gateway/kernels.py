@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
-import asyncio
-import contextlib
 import datetime
 import hashlib
 import time
 import uuid
 from collections import deque
-from collections.abc import Coroutine, Mapping
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 from msgspec.structs import replace
 
+from .. import logs
 from ..client import arguments
 from ..client.arguments import Plan
 from ..client.bridge.bridge import Bridge
 from ..client.discovery.clusters import Endpoint
 from ..errors import AccessDenied, KernelNotFound, RayKernelsError
-from ..jupyter.session import ANSWER_WITHIN
 from ..model import KernelInfo, State
-from ..net.rpc import spawn
-from ..net.tasks import within
 from ..wire import jupyter
 from ..wire.calls import encode
 from ..wire.jupyter import CONTENT, IDENTITIES, PARENT, Message
@@ -63,12 +59,12 @@ class Served(Bridge):
         self.link.incarnation = time.time_ns() // 10**6  # above any count of revivals that an earlier gateway reached
         self.sockets: list[Socket] = []
         self.traffic.sockets = _Outlet(self)  # type: ignore[assignment]
-        self.on_shutdown = lambda restart: spawn(self.restart() if restart else self.shut_down())
+        self.on_shutdown = lambda restart: self._tasks.spawn(self.restart() if restart else self.shut_down())
         self.on_death = lambda: self._say("restarting")
         self._active, self._busy = time.time(), plan.info.state == State.busy
         self._missed: deque[tuple[Channel, Message]] = deque()
         self._missed_bytes, self._missed_by = 0, ""
-        self._slow: set[Socket] = set()
+        self._slow_sockets: set[Socket] = set()
 
     @classmethod
     def plan(cls, endpoint: Endpoint, credential: str, kernel_id: str, given: Mapping[str, Any]) -> Served:
@@ -79,53 +75,37 @@ class Served(Bridge):
     def adopt(cls, endpoint: Endpoint, credential: str, info: KernelInfo) -> Served:
         plan = arguments.plan(endpoint, {"name": info.name, "profile": info.profile}, from_jupyter=True)
         served = cls(plan._replace(info=info), credential)
-        served.link.open()
+        served.begin_attach()
         return served
 
     async def begin(self) -> None:
-        """Raises what goes wrong at once. What goes wrong after a wait is shown under the user's cells."""
+        """Start the kernel. This raises what goes wrong at once. A later error is shown under the user's cells."""
         try:
-            await self._briefly(self.start())
+            await self.briefly(self.begin_start())
         except BaseException:
             await self.close("its start was given up")
             raise
 
     async def begin_again(self) -> None:
         self._busy = False
-        await self._briefly(self.restart())
-
-    async def _briefly(self, work: Coroutine[Any, Any, None]) -> None:
-        task, waiting = spawn(work), asyncio.ensure_future(self.waiting.wait())
-        await asyncio.wait([task, waiting], timeout=ANSWER_WITHIN, return_when=asyncio.FIRST_COMPLETED)
-        waiting.cancel()
-        task.result() if task.done() else self.stand_in()
-
-    async def settle(self) -> None:
-        """One that was adopted a moment ago has yet to be reached."""
-        if self.info.state in (State.idle, State.busy, State.parked):
-            await within(5, self._settled)
+        await self.briefly(self.begin_restart())
 
     async def shut_down(self) -> None:
-        await self.settle()
+        await self.reach(5)  # one that was adopted a moment ago has yet to be reached
         if not self.error:
-            with contextlib.suppress(KernelNotFound):
+            with logs.ignoring("find the kernel that is to be shut down", KernelNotFound):
                 info = await self.link.ask(Find(self.info.namespace, self.info.id), timeout=10)
                 if info.owner:  # a detached one is only let go of
                     self.on_death = lambda: None
                     await self.link.ask(StopKernel(info.id, "Jupyter shut it down"), timeout=10)
         await self.close()
 
-    def let_go(self) -> None:
-        """Without a word to the kernel, which then has a silent owner."""
-        self.closed = True
-        self.link.close()
-        self.hang_up()
-
     def on_gone(self, error: RayKernelsError, info: KernelInfo | None = None) -> None:
         if isinstance(error, AccessDenied):
             self.on_death = lambda: None
         super().on_gone(error, info)
-        self._busy, self.start_on_demand = False, True
+        self._busy = False
+        self.start_on_demand = True
         if isinstance(error, AccessDenied):
             self.let_go()
 
@@ -151,7 +131,7 @@ class Served(Bridge):
                 self._route(channel, message)
 
     def leave(self, socket: Socket) -> None:
-        with contextlib.suppress(ValueError):
+        if socket in self.sockets:
             self.sockets.remove(socket)
             self._missed_by = socket.session
         self.set_slow(socket, False)
@@ -163,18 +143,14 @@ class Served(Bridge):
 
     def set_slow(self, socket: Socket, slow: bool) -> None:
         """Output waits on the node, rather than in the gateway's memory."""
-        if slow != (socket in self._slow):
-            self._slow.add(socket) if slow else self._slow.remove(socket)
-            self._hold_output(bool(self._slow))
+        if slow != (socket in self._slow_sockets):
+            self._slow_sockets.add(socket) if slow else self._slow_sockets.remove(socket)
+            self.link.set_backpressure(bool(self._slow_sockets))
 
     def is_full(self, most: int) -> bool:
         """Whether so much waits to go to the kernel that no more should be read."""
-        sent = self.link.ledger
-        on_its_way = sum(
-            sent.journals[channel].end - sent.acknowledged[channel]
-            for channel in (Channel.SHELL, Channel.CONTROL, Channel.STDIN)
-        )
-        return len(self._queue) > MAX_QUEUED or on_its_way + sum(size_of(item[1]) for item in self._queue) > most
+        on_its_way = sum(map(self.link.unacknowledged, (Channel.SHELL, Channel.CONTROL, Channel.STDIN)))
+        return len(self._outbox) > MAX_QUEUED or on_its_way + sum(size_of(item[1]) for item in self._outbox) > most
 
     def receive(self, socket: Socket, channel: Channel, parts: Message) -> None:
         # The session, not the socket, is the identity: a reply then finds a client that has connected again.

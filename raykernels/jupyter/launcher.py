@@ -11,6 +11,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import zmq
+
 from ..client import loop
 from ..client.arguments import Plan
 from ..errors import InvalidRequest
@@ -40,7 +42,7 @@ async def _serve(plan: Plan, connection: dict[str, Any]) -> None:
     if held.restart_wanted and not bridge.owned and not died:
         await held.restart()  # the next launcher finds it by its name
     await held.close()
-    await asyncio.sleep(0.02)  # the last replies leave through ZMQ's own thread
+    zmq.Context.instance().destroy()  # this returns once ZMQ's own thread has sent the last replies
     if died:
         raise died
 

@@ -8,20 +8,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from .. import logs
 from ..client import api, arguments
 from ..client.arguments import Plan
 from ..client.bridge.bridge import Bridge
 from ..client.discovery import clusters
 from ..errors import KernelNotFound, RayKernelsError
-from ..net.rpc import spawn
 from . import options
-
-ANSWER_WITHIN = 30
-"""Jupyter gives a kernel 60 s to answer. One that is still starting by now is stood in for."""
 
 
 def plan(values: Mapping[str, Any], environ: Mapping[str, str], cwd: str, extra_env: Mapping[str, str] = {}) -> Plan:
-    """Blocks. A detached kernel with a name is attached to if it lives, and started if not."""
+    """Decide which kernel to start or attach to. A detached one with a name is attached to if it lives. This blocks."""
     given = {"workdir": cwd, **options.to_arguments(values, environ)}
     notebook = {name: environ[name] for name in ("JPY_SESSION_NAME",) if name in environ}
     given["env"] = {**notebook, **extra_env, **given.get("env", {})}
@@ -35,13 +32,13 @@ def plan(values: Mapping[str, Any], environ: Mapping[str, str], cwd: str, extra_
 
 
 class Session:
-    """Lives on the client's loop."""
+    """A bridge, with Jupyter's five ports bound. Create and use it on the client's event loop."""
 
     def __init__(self, plan: Plan, connection: Mapping[str, Any]) -> None:
         self.bridge = Bridge(*plan, in_notebook=True)
         self.connection = self.bridge.listen(connection)
         self.stopped = asyncio.Event()
-        """In Jupyter's eyes: it asked the kernel to go, or the kernel died."""
+        """Set when Jupyter should see the kernel as stopped: it asked for that, or the kernel died."""
         self.restart_wanted = False
         self.bridge.on_death = self.stopped.set
         self.bridge.on_shutdown = self._on_shutdown
@@ -51,36 +48,25 @@ class Session:
         self.stopped.set()
 
     async def begin(self) -> None:
-        """Raises what goes wrong at once. What goes wrong after a wait is shown under the user's cells."""
+        """Start the kernel. This raises what goes wrong at once. A later error is shown under the user's cells."""
         bridge = self.bridge
         try:
-            await self._briefly(bridge.attach() if bridge.info.created else bridge.start())
+            await bridge.briefly(
+                bridge.begin_attach() if bridge.info.created else bridge.begin_start(), until_placed=True
+            )
         except BaseException:
             await self.close()
             raise
 
     async def restart(self) -> None:
-        """Never raises, since Jupyter would tell nobody: the next cell says what went wrong."""
+        """Restart the kernel. This never raises, since Jupyter would tell nobody: the next cell shows the error."""
         self.stopped.clear()
         if self.bridge.error and self.bridge.stopped_on_purpose:
             # Jupyter restarts whatever ends, which would undo `raykernels stop`, and even `down`.
             self.bridge.start_on_demand = True
             return
-        with contextlib.suppress(RayKernelsError):
-            await self._briefly(self.bridge.restart())
-
-    async def _briefly(self, work: Any) -> None:
-        """Until it is done, has to wait, or is placed: Jupyter may get its client ready while the process starts."""
-        self.bridge.placed.clear()
-        task = spawn(work)
-        signs = [asyncio.ensure_future(event.wait()) for event in (self.bridge.waiting, self.bridge.placed)]
-        await asyncio.wait([task, *signs], timeout=ANSWER_WITHIN, return_when=asyncio.FIRST_COMPLETED)
-        for sign in signs:
-            sign.cancel()
-        if task.done():
-            task.result()
-        elif self.bridge.waiting.is_set() or not self.bridge.placed.is_set():
-            self.bridge.stand_in()
+        with logs.ignoring("restart the kernel", RayKernelsError):
+            await self.bridge.briefly(self.bridge.begin_restart(), until_placed=True)
 
     async def close(self) -> None:
         self.stopped.set()

@@ -27,7 +27,7 @@ class Backoff:
     def __init__(
         self, doing: str, first: float = 0.02, longest: float = 1, *, timeout: float = math.inf, tries: float = math.inf
     ) -> None:
-        self._doing, self._first, self._longest = doing, first, longest
+        self._doing, self._first, self.longest = doing, first, longest
         self._deadline = time.monotonic() + timeout
         self._tries = tries
         self.failures = 0
@@ -44,7 +44,7 @@ class Backoff:
             return None
         if self.failures.bit_count() == 1:  # a long outage must not fill the log
             log.info("Could not %s (try %d), and will try again: %s", self._doing, self.failures, cause)
-        return min(self._first * 1.5 ** min(self.failures - 1, 50), self._longest) * jitter.uniform(0.5, 1)
+        return min(self._first * 1.5 ** min(self.failures - 1, 50), self.longest) * jitter.uniform(0.5, 1)
 
     async def wait(self, cause: object) -> bool:
         """Pause after a failure. Return False, at once, if it is time to give up."""

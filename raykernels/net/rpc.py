@@ -7,37 +7,48 @@ import functools
 import inspect
 import itertools
 import logging
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from typing import Any, Protocol, TypeVar, get_type_hints
 
 from msgspec import Raw
 
 from ..errors import InvalidRequest, RayKernelsError
-from ..wire.calls import Call, Failure, Op, ProtocolError, R, Return, call_of, decode, decoder_of, encode, result_of
+from ..wire.calls import (
+    Call,
+    Failure,
+    Op,
+    ProtocolError,
+    R,
+    Return,
+    call_of,
+    decode,
+    decoder_of,
+    encode,
+    encode_lossy,
+    result_of,
+)
 
 log = logging.getLogger(__name__)
 F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
-_tasks: set[asyncio.Task[Any]] = set()
+
+
+class ActorDied(Exception):
+    """An actor has died or does not answer. The message is Ray's report."""
+
+    @property
+    def reason(self) -> str:
+        """A short form of the report, which for a killed process is a page of guesses."""
+        if "unexpectedly exits" in str(self):
+            return "its process crashed or was killed, perhaps by the system for lack of memory"
+        if "temporarily unavailable" in str(self):
+            return "it stopped answering"
+        return str(self).strip().splitlines()[-1][:300].rstrip(".")
 
 
 class Remote(Protocol):
-    """The other end of a link."""
+    """Something that answers operations: an actor, the relay, or the other end of a link."""
 
     async def call(self, op: Op[R]) -> R: ...
-
-
-def spawn(work: Coroutine[Any, Any, R]) -> asyncio.Task[R]:
-    """Run `work` in the background. The loop alone would hold it weakly, and hide its failure."""
-
-    def finished(task: asyncio.Task[R]) -> None:
-        _tasks.discard(task)
-        if not task.cancelled() and (error := task.exception()) and not isinstance(error, RayKernelsError):
-            log.error("A background task failed", exc_info=error)
-
-    task = asyncio.get_running_loop().create_task(work)
-    _tasks.add(task)
-    task.add_done_callback(finished)
-    return task
 
 
 class Caller:
@@ -67,7 +78,7 @@ class Caller:
 
 
 def handler(method: F) -> F:
-    """Marks `async def name(self, op: SomeOp)`. One with a second parameter is also told who is asking."""
+    """Mark a method as the one that answers its parameter `op`. If it has a second one, it is told who is asking."""
     method.handles_op = True  # type: ignore[attr-defined]
     return method
 
@@ -78,8 +89,8 @@ def _handlers_of(service: type) -> list[tuple[str, type[Op[Any]], bool]]:
     return [(name, get_type_hints(method)["op"], method.__code__.co_argcount > 2) for name, method in methods]
 
 
-def rehearse(service: type) -> None:
-    """Do now what makes the first call to such an object slow."""
+def prepare_handlers(service: type) -> None:
+    """Build the decoders of a class's handlers now, so that the first call to each is not slow."""
     for _, kind, _ in _handlers_of(service):
         decoder_of(kind)
 
@@ -108,10 +119,13 @@ class Dispatcher:
                 )
             kind, method, wants_principal = self._handlers[call.name]
             op: object = decode(call.body, kind)
-            return Return(call.number, Raw(encode(await (method(op, principal) if wants_principal else method(op)))))
+            result = await (method(op, principal) if wants_principal else method(op))
+            return Return(call.number, Raw(encode_lossy(result)))
         except RayKernelsError as error:
+            log.info("%s was refused: %s", call.name[:80], error)
             return Failure.of(call.number, error)
         except ProtocolError as error:
+            log.warning("%s was refused as %s.", call.name[:80], error)
             return Failure.of(call.number, InvalidRequest(f"{call.name} was refused as {error}."))
         except Exception as error:
             log.exception("%s failed", call.name)

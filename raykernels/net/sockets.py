@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import datetime
+import itertools
+import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +13,7 @@ import zmq
 
 from ..wire.journal import Part
 from ..wire.jupyter import Author
+from .tasks import within
 
 # Plain ints: arithmetic on pyzmq's flag enums costs more than sending a message.
 _NOBLOCK, _MORE, _EVENTS, _POLLIN = int(zmq.NOBLOCK), int(zmq.SNDMORE), int(zmq.EVENTS), int(zmq.POLLIN)
@@ -54,9 +57,9 @@ class AsyncSocket:
             # The descriptor signals edges only, and a send can swallow one.
             self._schedule()
 
-    def drain(self) -> None:
+    def drain(self, everything: bool = False) -> None:
         self._scheduled = False
-        for _ in range(_TURN):
+        for _ in itertools.count() if everything else range(_TURN):
             if self._closed or not _option(self.socket, _EVENTS) & _POLLIN:  # type: ignore[operator]
                 return
             frames: list[Any] = [_receive(self.socket, _NOBLOCK, False)]
@@ -70,6 +73,19 @@ class AsyncSocket:
                 self._schedule()
                 raise
         self._schedule()  # others get a turn first
+
+    async def disconnected(self, timeout: float) -> None:
+        """Wait until ZMQ's own thread has read all that a peer sent before it exited, and has begun to dial again."""
+        events = zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
+        noticed = asyncio.Event()
+        monitor = self.socket.get_monitor_socket(events, f"inproc://{uuid.uuid4().hex}")
+        listening = AsyncSocket(monitor, lambda event: noticed.set())
+        try:
+            await within(timeout, noticed)
+        finally:
+            if not self._closed:
+                self.socket.disable_monitor()
+            listening.close()
 
     def _schedule(self) -> None:
         if not self._scheduled and not self._closed:

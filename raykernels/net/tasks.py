@@ -14,6 +14,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 from ..errors import RayKernelsError
+from .rpc import ActorDied
 
 log = logging.getLogger(__name__)
 
@@ -23,8 +24,9 @@ R = TypeVar("R")
 class TaskGroup:
     """The background tasks of one object.
 
-    A task that raises a `RayKernelsError` has failed in a foreseen way, and that is only logged. Any other exception
-    is a bug. It is also passed to `on_failure`, so that the owner can answer whoever was waiting for the task.
+    A task that raises a `RayKernelsError` or `ActorDied` has failed in a foreseen way, and that is only logged.
+    Any other exception is a bug.
+    It is also passed to `on_failure`, so that the owner can answer whoever was waiting for the task.
     """
 
     def __init__(self, on_failure: Callable[[BaseException], object] = lambda error: None) -> None:
@@ -45,7 +47,7 @@ class TaskGroup:
         del self._tasks[task]
         if task.cancelled() or (error := task.exception()) is None:
             return
-        if isinstance(error, RayKernelsError):
+        if isinstance(error, RayKernelsError | ActorDied):
             log.info("%s ended with: %s", task.get_name(), error)
         else:
             log.error("%s failed", task.get_name(), exc_info=error)
@@ -113,3 +115,11 @@ async def within(seconds: float | None, event: asyncio.Event) -> bool:
         with contextlib.suppress(asyncio.TimeoutError):
             return await limited(seconds, event.wait())
     return event.is_set()
+
+
+async def outcome(task: asyncio.Task[R], if_cancelled: Callable[[], Exception]) -> R:
+    """Wait for a task that belongs to somebody else. It runs on if the caller is cancelled."""
+    await asyncio.wait([task])
+    if task.cancelled():
+        raise if_cancelled()
+    return task.result()

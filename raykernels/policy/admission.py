@@ -154,3 +154,9 @@ def check_feasible(request: Request, nodes: Iterable[Shape], growth: Sequence[Sh
         f"{which} can hold {format_resources(want)} together, though each fits some node, and {growing}. "
         f"Ask for less, or {see}."
     )
+
+
+def variables_at_launch(request: Request) -> dict[str, str]:
+    """The variables of a runtime_env that holds nothing else. It needs no template, which takes seconds to start."""
+    plain = request.runtime_env.keys() == {"env_vars"} and not request.preload
+    return dict(request.runtime_env["env_vars"]) if plain else {}

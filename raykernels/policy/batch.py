@@ -15,7 +15,7 @@ VARIABLE = "RAYKERNELS_PREEMPT"
 Consent = Literal["never", "pause", "evict"]
 CONSENTS: tuple[Consent, ...] = ("never", "pause", "evict")
 
-HOLD = "node:__internal_implicit_resource_raykernels-"
+PLACEHOLDER = "node:__internal_implicit_resource_raykernels-"
 """Every node has one of each resource that starts like this. It marks a task that holds resources for a kernel."""
 
 _PROTECTED_NAMESPACES = (RAY_NAMESPACE, "serve", "SUPERVISOR_ACTOR_RAY_NAMESPACE")
@@ -65,7 +65,7 @@ def consent(worker: Worker, settings: Preemption) -> Consent:
 
 def _protected(worker: Worker) -> bool:
     if (actor := worker.actor) is None:
-        return any(resource.startswith(HOLD) for resource in worker.resources)
+        return any(resource.startswith(PLACEHOLDER) for resource in worker.resources)
     rays_own = actor.module.startswith("ray.") and not actor.module.startswith(_RUNS_USER_CODE)
     return rays_own or actor.namespace in _PROTECTED_NAMESPACES or actor.namespace.startswith("_ray_internal")
 

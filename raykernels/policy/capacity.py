@@ -23,9 +23,9 @@ class Node:
     head: bool = False
     draining: bool = False
     free: Resources = field(default_factory=dict)
-    """By Ray's last count."""
+    """What was free by Ray's last count."""
     held: dict[str, Resources] = field(default_factory=dict)
-    """By kernel, whether reserved or borrowed."""
+    """What each kernel has here, whether reserved or borrowed."""
     unheld: Resources = field(default_factory=dict)
     borrowed: dict[str, float] = field(default_factory=dict)
     promised: dict[str, tuple[float, Resources]] = field(default_factory=dict)
@@ -65,7 +65,7 @@ def shortfall(want: Mapping[str, float], have: Mapping[str, float]) -> Resources
 
 
 class Capacity:
-    """Kernels together never hold more than a node has: `hold` is called only with what `left_for` covers."""
+    """Kernels together never hold more than a node has: `account` is called only with what `left_for` covers."""
 
     def __init__(self) -> None:
         self.nodes: dict[str, Node] = {}
@@ -77,7 +77,7 @@ class Capacity:
             known.free, known.draining = node.free, node.draining
         self.nodes = nodes
 
-    def hold(self, node_id: str | None, kernel: str, resources: Resources | None, now: float) -> None:
+    def account(self, node_id: str | None, kernel: str, resources: Resources | None, now: float) -> None:
         """Set what `kernel` holds on the node; None when it has left."""
         if (node := self.nodes.get(node_id or "")) is None:
             return
@@ -94,7 +94,7 @@ class Capacity:
 
 
 def best_free(nodes: Iterable[Node], kernel: str, want: Resources, warm: Mapping[str, int], now: float) -> Node | None:
-    """Where Ray should grant `want` as things are. `warm` counts each node's spares."""
+    """The best node where Ray should grant `want` without anyone making room. `warm` counts each node's spares."""
 
     def rank(node: Node) -> tuple[bool, bool, bool, float]:
         # Packing lets other nodes go away, and keeps nodes with GPUs for those who need them.

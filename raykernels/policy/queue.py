@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from ..model import Resources
 from .capacity import Node, shortfall
 
-PATIENCE = 60
+OVERDUE_AFTER = 60
 """After this long, a request goes before all younger ones, and they may not take what it lacks."""
 
 Shape = tuple[tuple[tuple[str, float], ...], tuple[tuple[str, str], ...]]
@@ -60,13 +60,13 @@ class FairQueue:
         """The next request of each shape, in the order in which they should be tried."""
 
         def turn(ticket: Ticket) -> tuple[int, float]:
-            return -1 if now - ticket.arrived >= PATIENCE else self.running[ticket.namespace], ticket.arrived
+            return -1 if now - ticket.arrived >= OVERDUE_AFTER else self.running[ticket.namespace], ticket.arrived
 
         return sorted((min((line[0] for line in lines.values()), key=turn) for lines in self._lines.values()), key=turn)
 
 
 def overdue_before(ticket: Ticket, fronts: list[Ticket], now: float) -> list[Ticket]:
-    return [other for other in fronts if now - other.arrived >= PATIENCE and other.arrived < ticket.arrived]
+    return [other for other in fronts if now - other.arrived >= OVERDUE_AFTER and other.arrived < ticket.arrived]
 
 
 def open_to(ticket: Ticket, fronts: list[Ticket], nodes: Iterable[Node], now: float) -> list[Node]:

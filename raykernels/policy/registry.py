@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from ..config import Quota
 from ..errors import InvalidRequest, KernelNotFound, QuotaExceeded
-from ..model import KernelInfo, Request, Resources, State
+from ..model import KernelInfo, Request, Resources, State, Usage
 from ..units import format_amount
 from .admission import EPSILON
 
@@ -18,7 +18,7 @@ MAX_STORY = 200
 
 
 class Record(Struct, kw_only=True, rename={"incarnation": "life"}):
-    """Stored as JSON, one file for each kernel."""
+    """What the controller stores about one kernel, as a JSON file."""
 
     version: int = 1
     request: Request
@@ -27,7 +27,7 @@ class Record(Struct, kw_only=True, rename={"incarnation": "life"}):
     """The client whose silence or exit ends it."""
     incarnation: int = 0
     actor: str | None = None
-    """Unlike `info.actor_name`, it is kept while a dead kernel's last output is being read."""
+    """Its actor's name. Unlike `info.actor_name`, this is kept while a dead kernel's last output is being read."""
     group: str | None = None
     behind: list[str] = []
     """Clients for whom a hibernated kernel has unread output."""
@@ -36,6 +36,11 @@ class Record(Struct, kw_only=True, rename={"incarnation": "life"}):
     since: float = 0
     """When it hibernated or died."""
     story: list[tuple[float, str]] = []
+    """What `raykernels explain` shows."""
+    snapshot: dict[str, int] = {}
+    """The size in bytes of each part of a hibernated kernel's snapshot."""
+    notice: str | None = None
+    """What its clients are to be told once its new actor serves them."""
 
     @property
     def id(self) -> str:
@@ -47,6 +52,29 @@ class Record(Struct, kw_only=True, rename={"incarnation": "life"}):
 
     def update(self, **changes: object) -> None:
         self.info = replace(self.info, **changes)
+
+    def hibernate(self, behind: list[str], lost: str | None, snapshot: dict[str, int], now: float) -> None:
+        self.behind = behind
+        self.lost = lost
+        self.snapshot = snapshot
+        self.since = now
+        self.actor = self.group = None
+        self.update(state=State.hibernated, node_id=None, host=None, pid=None, actor_name=None, usage=Usage())
+        self.update(reserved=False, reason=None)
+
+    def wake(self, new: Request, notice: str | None) -> None:
+        """Note that the kernel has arrived at a new actor, with the size and the labels of `new`."""
+        grant = new.grant or self.request.grant
+        self.request = replace(self.request, resources=new.resources, label_selector=new.label_selector, grant=grant)
+        self.notice = notice
+        self.behind = []
+        self.lost = None
+        self.snapshot = {}
+
+    def die(self, reason: str, now: float) -> None:
+        self.update(state=State.dead, reason=reason, reserved=False, actor_name=None, idle_since=None)
+        self.since = now
+        self.tell(now, f"Ended: {reason}.")
 
     def tell(self, now: float, text: str) -> None:
         self.story.append((now, text))
@@ -63,7 +91,7 @@ class Registry:
         self._count: Counter[str] = Counter()
 
     def add(self, record: Record, quota: Quota) -> None:
-        """A new or revived kernel, or one read back from disk. Nothing changes if this raises."""
+        """Add a new or revived kernel, or one read back from disk. Nothing changes if this raises."""
         key = (record.info.namespace, record.info.name)
         if record.state != State.dead:
             if key in self.living:
@@ -113,9 +141,7 @@ class Registry:
         """Mark it dead. Returns the old records that are forgotten to make room for it."""
         self.refund(record)
         del self.living[record.info.namespace, record.info.name]
-        record.update(state=State.dead, reason=reason, reserved=False, actor_name=None, idle_since=None)
-        record.since = now
-        record.tell(now, f"Ended: {reason}.")
+        record.die(reason, now)
         self._dead[record.id] = record
         forgotten = []
         while len(self._dead) > MAX_DEAD:
@@ -124,7 +150,7 @@ class Registry:
         return forgotten
 
     def find(self, namespace: str, name: str) -> Record:
-        """By name or id; a dead one only if none lives."""
+        """Find a kernel by its name or its id. A dead one is returned only if no living one matches."""
         if record := self.living.get((namespace, name)):
             return record
         for record in (*filter(None, [self.records.get(name)]), *reversed(self._dead.values())):

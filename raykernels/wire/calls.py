@@ -67,7 +67,7 @@ class Failure(Struct, array_like=True, tag=2):
     @classmethod
     def of(cls, number: int, error: errors.RayKernelsError) -> Failure:
         kind = next(name for name, known in ERRORS.items() if isinstance(error, known))
-        return cls(number, kind, str(error), getattr(error, "skipped", {}))
+        return cls(number, kind, *sendable([str(error), getattr(error, "skipped", {})]))
 
     def error(self) -> errors.RayKernelsError:
         if self.kind == "StateLoss":
@@ -92,8 +92,40 @@ def decoder_of(kind: Any) -> msgspec.msgpack.Decoder[Any]:
     return msgspec.msgpack.Decoder(kind, dec_hook=decode_value)
 
 
+def sendable(value: Any) -> Any:
+    """A copy of plain data in which whatever MessagePack cannot hold is spelt out: lone surrogates, huge integers."""
+    if isinstance(value, str):
+        return value.encode(errors="backslashreplace").decode()
+    if isinstance(value, int) and not -(2**63) <= value < 2**64:
+        return str(value)
+    if isinstance(value, dict):
+        return {sendable(key): sendable(item) for key, item in value.items()}
+    return list(map(sendable, value)) if isinstance(value, list | tuple) else value
+
+
+def encode_lossy(value: object) -> bytes:
+    """Encode something that is only shown, such as a cell's output, whatever text and numbers it holds."""
+    try:
+        return encode(value)
+    except (UnicodeEncodeError, OverflowError):
+        return encode(sendable(msgspec.to_builtins(value, builtin_types=(bytes,), enc_hook=encode_value)))
+
+
 def call_of(number: int, op: Op[Any]) -> Call:
-    return Call(number, op.wire_name, Raw(encode(op)))
+    try:
+        return Call(number, op.wire_name, Raw(encode(op)))
+    except UnicodeEncodeError as error:
+        raise invalid_text("The request", error) from None
+    except OverflowError:
+        raise errors.InvalidRequest("The request holds a whole number beyond 64 bits. Use a smaller one.") from None
+
+
+def invalid_text(what: str, error: UnicodeEncodeError) -> errors.InvalidRequest:
+    """The error for a lone surrogate. It shows only that character, since the text around it may be a secret."""
+    return errors.InvalidRequest(
+        f"{what} holds {error.object[error.start]!r}, a lone surrogate, which is not valid Unicode. It usually comes "
+        "from bytes that were decoded with the wrong encoding. Remove it, or write it as an escape."
+    )
 
 
 def result_of(op: Op[R], answer: Return | Failure) -> R:

@@ -21,7 +21,8 @@ class Connected(Struct, frozen=True, rename={"stream": "circuit"}):
     info: KernelInfo
     actor: str | None = None
     stream: int | None = None
-    """Open to the kernel's actor, if it has one."""
+    """The number of a stream that is open to the kernel's actor, if it has one."""
+    incarnation: int = 0
 
 
 class Connect(Op[Connected], frozen=True, rename={"incarnation": "life"}):
@@ -35,7 +36,7 @@ class Connect(Op[Connected], frozen=True, rename={"incarnation": "life"}):
     client: str
     request: Request | None = None
     incarnation: int = 0
-    """Counts this client's revivals of the kernel, so that a repeated request is not taken for another."""
+    """How many times the kernel has been created or revived, so that a repeated request is not taken for another."""
     owner: Owner | None = None
     seen: tuple[State, str | None] = (State.pending, None)
 
@@ -65,6 +66,8 @@ class StopKernel(Op[KernelInfo], frozen=True):
     wire_name = "StopKernel"
     id: str
     reason: str
+    incarnation: int = 0
+    """The last one that this client has asked for. A `Connect` for it that is still on its way will start nothing."""
 
 
 class OwnerExited(Op[None], frozen=True):
@@ -85,6 +88,16 @@ class ResizeKernel(Op[Report], frozen=True):
     label_selector: dict[str, str] | None = None
     force: bool = False
     timeout: float = 600
+    token: str = ""
+    """The name by which `CancelResize` refers to this resize."""
+
+
+class CancelResize(Op[None], frozen=True):
+    """Give up a resize that still waits for resources. One that has them goes on."""
+
+    wire_name = "CancelResize"
+    id: str
+    token: str
 
 
 class HibernateKernel(Op[Report], frozen=True):
@@ -117,7 +130,7 @@ class Explain(Op[list[tuple[float, str]]], frozen=True):
 
 
 class ListProfiles(Op[dict[str, str]], frozen=True):
-    """Names and descriptions."""
+    """Returns the name and the description of each profile that the client may use."""
 
     wire_name = "ListProfiles"
 
@@ -193,7 +206,7 @@ class Detach(Op[None], frozen=True):
 
 
 class Resize(Op[list[str]], frozen=True):
-    """Takes effect when the cell ends; the outcome is shown under the next one.
+    """Resize this kernel when the cell ends. The outcome is shown under the next cell.
 
     Returns the ids of the cells queued behind this one. The kernel skips them, and is sent them again later.
     """

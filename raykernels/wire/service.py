@@ -1,4 +1,4 @@
-"""What our actors ask of each other. No client may."""
+"""The operations that the service's actors ask of each other. No client may ask for one."""
 
 from __future__ import annotations
 
@@ -11,10 +11,12 @@ from .frames import Keys
 
 
 class Principal(Struct, frozen=True):
+    """Who is making a call."""
+
     service: bool = False
-    """One of our actors."""
+    """Whether the caller is one of the service's own actors."""
     namespace: str | None = None
-    """The only one that it may touch."""
+    """The only namespace that the caller may touch."""
     grant: Grant | None = None
     """Set if it holds only a credential: a user's, or without a namespace a gateway's."""
 
@@ -65,7 +67,7 @@ class Configure(Op[None], frozen=True):
 
 
 class HolderExited(Op[None], frozen=True):
-    """Every owner that used this credential has."""
+    """Every client that used this credential has exited, so the kernels that they own end."""
 
     wire_name = "HolderExited"
     credential: str
@@ -83,14 +85,29 @@ class ShutDown(Op[None], frozen=True):
 
 
 class Unused(Op[float], frozen=True):
-    """For how long there has been no kernel to serve."""
+    """Returns for how many seconds there has been no kernel to serve."""
 
     wire_name = "Unused"
+
+
+class Assignment(Struct, frozen=True):
+    """Everything about a kernel that its actor is told."""
+
+    info: KernelInfo
+    request: Request
+    config: Config
+    owner: str | None
+    incarnation: int = 0
+    group: str | None = None
+    """The placement group that the controller made for it. With these two, a lost record can be rebuilt."""
 
 
 class Status(Struct, frozen=True):
     info: KernelInfo
     holding: Resources
+    assignment: Assignment | None = None
+    """Given if it was asked for, unless this actor has only a copy of the kernel."""
+    handed_over: bool = False
 
 
 class Changed(Op[None], frozen=True):
@@ -101,6 +118,8 @@ class Changed(Op[None], frozen=True):
 
 
 class Room(Struct, frozen=True):
+    """Whether a parked kernel may take its resources back, and if not, what it waits for."""
+
     granted: bool
     from_batch: bool = False
     reason: str = ""
@@ -115,7 +134,7 @@ class Resume(Op[Room], frozen=True):
 
 
 class CheckResize(Op[None], frozen=True):
-    """Raises what a resize would raise at once."""
+    """Raises the error that a resize to this size would raise at once, and changes nothing."""
 
     wire_name = "CheckResize"
     id: str
@@ -135,6 +154,8 @@ class HibernateIdle(Op[Report], frozen=True):
 
 
 class Pressure(Op[None], frozen=True):
+    """A node is short of memory, so the controller may have to end one of its kernels."""
+
     wire_name = "Pressure"
     node_id: str
     used: int
@@ -160,19 +181,11 @@ class Expect(Op[None], frozen=True):
 # Of a kernel actor.
 
 
-class Assignment(Struct, frozen=True):
-    """Everything about a kernel that its actor is told."""
-
-    info: KernelInfo
-    request: Request
-    config: Config
-    owner: str | None
-
-
 class Inspect(Op[Status | None], frozen=True):
-    """None from a spare."""
+    """Returns the status of the actor's kernel, or None from a spare. With `whole`, it includes the assignment."""
 
     wire_name = "Inspect"
+    whole: bool = False
 
 
 class Join(Op[None], frozen=True, rename={"relay_endpoint": "door"}):
@@ -190,7 +203,7 @@ class StandBy(Op[None], frozen=True):
 
 
 class Claim(Op[Status | None], frozen=True, rename={"assignment": "seat"}):
-    """None if the resources were not to be had; the actor is then still a spare."""
+    """Gives a spare its kernel. Returns None if Ray refused the resources, and the actor is then still a spare."""
 
     wire_name = "Claim"
     assignment: Assignment
@@ -228,9 +241,21 @@ class Freeze(Op[Report], frozen=True):
     wire_name = "Freeze"
     force: bool
     if_idle: bool = False
+    resize: str = ""
+    """The token of the resize that this is for."""
+
+
+class Waiting(Op[None], frozen=True):
+    """Tells a kernel what the resize with this token is waiting for."""
+
+    wire_name = "Waiting"
+    token: str
+    reason: str
 
 
 class Thaw(Op[None], frozen=True):
+    """Give up a hibernation or a move, and serve the clients again."""
+
     wire_name = "Thaw"
 
 
@@ -248,6 +273,8 @@ class Restore(Op[dict[str, str]], frozen=True):
 
 
 class TakeOver(Op[Status], frozen=True):
+    """Serve the kernel's clients from now on. If the kernel has just arrived, they are shown `notice`."""
+
     wire_name = "TakeOver"
     notice: str | None = None
 

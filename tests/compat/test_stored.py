@@ -16,12 +16,12 @@ from zmq import curve_public
 import raykernels
 from raykernels import config, errors, model
 from raykernels.client.discovery import access
-from raykernels.cluster.kernel.handover import _Beginning
 from raykernels.cluster.store import Store
 from raykernels.jupyter import options
 from raykernels.net.rpc import Dispatcher
 from raykernels.node import protocol
 from raykernels.node.supervisor.clients import Clients
+from raykernels.node.supervisor.handover import _LaunchPart
 from raykernels.policy.registry import Record
 from raykernels.sync import ledger
 from raykernels.wire import calls, frames, health, ops, service, session
@@ -161,7 +161,7 @@ def test_a_snapshot_gives_its_values_back(woken, expression, expected):
 
 def test_a_snapshot_tells_how_its_kernel_was_launched():
     data = read("snapshot.launch")
-    assert_holds(calls.decode(data, _Beginning), msgspec.msgpack.decode(data))
+    assert_holds(calls.decode(data, _LaunchPart), msgspec.msgpack.decode(data))
 
 
 def test_a_snapshot_tells_what_each_client_has_read(tmp_path):

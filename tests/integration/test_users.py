@@ -19,7 +19,7 @@ from raykernels.client.discovery import access, clusters, relay
 from raykernels.client.discovery.clusters import Endpoint
 from raykernels.cluster.controller.requests import Requests
 from raykernels.cluster.doctor.probe import Doctor
-from raykernels.cluster.relay.actor import Blobs
+from raykernels.cluster.relay.blobs import Blobs
 from raykernels.cluster.relay.credentials import Credentials
 from raykernels.config import Config
 from raykernels.jupyter import kernelspec
@@ -48,6 +48,7 @@ def about(kernel):
         ops.StopKernel(kernel.id, "by an intruder"),
         ops.OwnerExited(kernel.id, "intruder"),
         ops.DetachKernel(kernel.id),
+        ops.CancelResize(kernel.id, "token"),
         ops.ResizeKernel(kernel.id, {"CPU": 0.5}),
         ops.HibernateKernel(kernel.id),
         ops.KernelHistory(kernel.id),

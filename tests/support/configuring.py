@@ -8,5 +8,5 @@ def configure(cluster, config):
     cluster.ray(f"""
         import asyncio, raykernels.cluster.actors as actors, raykernels.wire.service, raykernels.config
         wanted = raykernels.config.parse(raykernels.config.tomllib.loads({textwrap.dedent(config)!r}))
-        asyncio.run(actors.Lasting(actors.CONTROLLER).call(raykernels.wire.service.Configure(wanted)))
+        asyncio.run(actors.successors(actors.CONTROLLER).call(raykernels.wire.service.Configure(wanted)))
     """)

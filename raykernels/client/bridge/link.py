@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import functools
 import uuid
 from typing import Protocol
 
+from ... import logs
 from ...errors import ClusterUnreachable, KernelDied, KernelNotFound, RayKernelsError
 from ...model import KernelInfo, LinkInfo, Request, State
 from ...net.connection import Connection, ConnectionLost
-from ...net.rpc import Caller, spawn
+from ...net.retry import Backoff
+from ...net.rpc import Caller
 from ...net.stream import Stream
-from ...net.tasks import within
+from ...net.tasks import Changes, TaskGroup
 from ...wire import frames
 from ...wire.calls import Failure, Op, R, Return, decode, encode
 from ...wire.frames import Kind
@@ -32,6 +33,8 @@ class Listener(Protocol):
 
     def on_attached(self, *, new_actor: bool, forgotten: bool) -> None: ...
     def on_delivery(self, delivery: Delivery) -> None: ...
+
+    def on_bug(self, error: BaseException) -> None: ...
     def on_gone(self, error: RayKernelsError, info: KernelInfo | None = None) -> None:
         """The kernel is dead, never started, or may not be reached with this key."""
 
@@ -46,8 +49,11 @@ class Link:
         self.down_since: float | None = None
         self.problem = ""
         self.mend = True
+        """Whether dialling may ask Ray where the relay is, and start the service if it is not there."""
         self._connection: Connection | None = None
-        self._connected = asyncio.Event()
+        self._changes = Changes()
+        self._tasks = TaskGroup(listener.on_bug)
+        self._request: Request | None = None
         self._task: asyncio.Task[None] | None = None
         self._caller = Caller()
         self.actor: str | None = None
@@ -56,27 +62,39 @@ class Link:
         self._ping_every = min(PING_EVERY, timeout / 4)
 
     def open(self, request: Request | None = None, owner: Owner | None = None) -> None:
-        """Follow the kernel; with `request`, create or revive it first."""
-        if self._task:
-            self._task.cancel()
+        """Follow the kernel. With `request`, create or revive it first."""
+        self.stop()
         self._forget()
         self.incarnation += bool(request)
+        self._request = request
         self.mend = True
-        self._task = spawn(self._follow(request, owner))
+        self._task = self._tasks.spawn(self._follow(owner))
+        self._task.add_done_callback(lambda _: self._changes.notify())
+
+    def stop(self) -> None:
+        """Stop following the kernel, and hear nothing more from it."""
+        if self._task:
+            self._task.cancel()
+        if self._connection:
+            self._connection.on_data = lambda number, payload: None
+        if self.stream:
+            self.stream.flush(acknowledge=True)
+            self.stream.close()
+        self.stream = None
+
+    def withdraw_request(self) -> None:
+        """Do not ask again for the kernel to be created."""
+        self._request = None
 
     def _forget(self) -> None:
         self._plain_bytes += self.ledger.plain_bytes
         self.ledger, self.actor, self.stream = Ledger(), None, None
 
     def close(self) -> None:
-        if self._task:
-            self._task.cancel()
-        if self.stream:
-            self.stream.flush(acknowledge=True)
-            self.stream.close()
+        self.stop()
+        self._tasks.cancel()
         if self._connection:
             self._connection.close()
-        self.stream = None
         self.fail_calls(KernelDied("This kernel was closed."))
 
     @property
@@ -107,65 +125,90 @@ class Link:
         return await self._caller.call(op, lambda call: self.send(channel, [call]))
 
     async def ask(self, op: Op[R], timeout: float | None = None) -> R:
-        """Ask the service, again if the connection is lost meanwhile."""
-        while True:
-            if self._task is None or self._task.done():
+        """Ask the service, again if the connection is lost meanwhile. `timeout` limits each wait for a connection."""
+
+        def following() -> bool:
+            return self._task is not None and not self._task.done()
+
+        def connection() -> Connection | None:
+            return self._connection if self._connection and not self._connection.lost.done() else None
+
+        timeout = max(self.timeout, 60) if timeout is None else timeout
+        while await self._changes.until(lambda: connection() or not following(), timeout):
+            if (connected := connection()) is None:
                 return await relay.call(self.endpoint, op, mend=False)
-            if not await within(max(self.timeout, 60) if timeout is None else timeout, self._connected):
-                raise self.unreachable()
-            assert self._connection
-            with contextlib.suppress(ConnectionLost):
-                return await self._connection.call(op)
-            await asyncio.sleep(0.05)
+            with logs.ignoring(f"ask for {op.wire_name}, and will ask again", ConnectionLost):
+                return await connected.call(op)
+        raise self.unreachable()
+
+    def unacknowledged(self, channel: Channel) -> int:
+        """How many bytes on this channel the kernel's actor has yet to acknowledge."""
+        return self.ledger.journals[channel].end - self.ledger.acknowledged[channel]
+
+    def set_backpressure(self, on: bool) -> None:
+        """While this is on, output waits on the kernel's node, because a reader here is behind."""
+        self.ledger.held = {Channel.IOPUB} if on else set()
+        if self.stream and not on:
+            self.stream.wake()
 
     def unreachable(self) -> ClusterUnreachable:
         return ClusterUnreachable(f"The link to {self.endpoint.title} is down. {self.problem} We keep trying.")
 
-    async def _follow(self, request: Request | None, owner: Owner | None) -> None:
-        failures, seen = 0, Connect("", "").seen
+    async def _follow(self, owner: Owner | None) -> None:
+        seen = Connect("", "").seen
+        backoff = Backoff(f"reach the kernel {self.kernel_id}", 0.02, 0.5)
         while True:
             try:
                 connection = await self._dial()
-                connected = await connection.call(
-                    Connect(self.kernel_id, self.client, request, self.incarnation, owner, seen)
-                )
-                info, failures, self.mend = connected.info, 0, False  # also if the connection was an old one
-                seen = (info.state, info.reason)
-                request = request if info.state == State.pending else None
-                if info.state == State.dead and not (connected.stream is not None and connected.actor == self.actor):
-                    return self._listener.on_gone(KernelDied(f"The kernel {info.name!r} died: {info.reason}."), info)
-                if info.state != State.dead:
-                    self._listener.on_info(info)
-                if connected.stream is not None:
-                    await self._converse(connection, connected.stream, connected.actor)
-            except ConnectionLost as error:
-                self.down_since, self.problem = self.down_since or self._loop.time(), str(error)
-                await asyncio.sleep(min(0.02 * 1.5**failures, 0.5 if failures < 60 else 5))
-                failures = min(failures + 1, 60)
-            except RayKernelsError as error:
-                if isinstance(error, KernelNotFound):
-                    error = KernelDied("The kernel ended with its cluster, or with the service on it.")
-                if isinstance(error, ClusterUnreachable) and self.actor and not self.mend:
-                    self.down_since, self.problem = self.down_since or self._loop.time(), str(error)
-                    await asyncio.sleep(1)
+                connect = Connect(self.kernel_id, self.client, self._request, self.incarnation, owner, seen)
+                connected = await connection.call(connect)
+            except KernelNotFound as error:
+                # A new controller knows nothing of a kernel that was pending, until its creator has asked again.
+                if self.actor is None and backoff.failures < 12 and await backoff.wait(error):
                     continue
-                return self._listener.on_gone(error)
+                return self._listener.on_gone(
+                    KernelDied("The kernel ended with its cluster, or with the service on it.")
+                )
+            except RayKernelsError as error:
+                outage = isinstance(error, ClusterUnreachable) and self.actor and not self.mend
+                if not outage and not isinstance(error, ConnectionLost):
+                    return self._listener.on_gone(error)
+                self.down_since = self.down_since or self._loop.time()
+                self.problem = str(error)
+                backoff.longest = 0.5 if self._loop.time() < self.down_since + 30 else 5
+                await backoff.wait(error)
+                continue
+            info = connected.info
+            self.mend = False  # also if the connection was an old one
+            self.down_since = None
+            self.incarnation = max(self.incarnation, connected.incarnation)
+            seen = (info.state, info.reason)
+            if info.state != State.pending:
+                self._request = None
+            if info.state != State.dead:
+                self._listener.on_info(info)
+            elif connected.stream is None or connected.actor != self.actor:  # otherwise it has last output for us
+                return self._listener.on_gone(KernelDied(f"The kernel {info.name!r} died: {info.reason}."), info)
+            if connected.stream is None or await self._converse(connection, connected.stream, connected.actor):
+                backoff.reset()
+            else:  # the controller waits out a hand-over before it answers, so this is rare
+                await backoff.wait("its actor did not accept this client")
 
     async def _dial(self) -> Connection:
         if self._connection and not self._connection.lost.done():
             return self._connection
-        self._connected.clear()
         connection = await relay.dial(self.endpoint, mend=self.mend)
         if self._connection:
             self._bytes += self._connection.bytes
             self._reconnects += 1
-        self._connection, self.mend, self.down_since = connection, False, None
-        self._connected.set()
-        connection.lost.add_done_callback(lambda _: self._connected.clear() if self._connection is connection else None)
+        self._connection = connection
+        self.mend = False
+        self.down_since = None
+        self._changes.notify()
         return connection
 
-    async def _converse(self, connection: Connection, number: int, actor: str | None) -> None:
-        """Until the stream closes."""
+    async def _converse(self, connection: Connection, number: int, actor: str | None) -> bool:
+        """Exchange messages with the actor until the stream closes. Returns whether the actor accepted it."""
         closed: asyncio.Future[None] = self._loop.create_future()
         connection.on_data = functools.partial(self._on_data, connection, number, actor, closed)
         attach = Attach(self.client, self.ledger.received if self.actor else None)
@@ -174,10 +217,9 @@ class Link:
             either = [closed, connection.lost]
             while not (await asyncio.wait(either, timeout=self._ping_every, return_when=asyncio.FIRST_COMPLETED))[0]:  # type: ignore[type-var]
                 if self.stream is None:
-                    return
+                    break
                 self.stream.ping()
-            if self.stream is None:
-                await asyncio.sleep(0.03)  # the actor is handing the kernel over
+            return self.stream is not None
         finally:
             closed.cancel()
             if self.stream and self.stream.number == number:

@@ -6,8 +6,10 @@ import asyncio
 import contextlib
 import os
 
+from ... import logs
 from ...errors import InvalidRequest, RayKernelsError
-from ...net.rpc import Remote, spawn
+from ...net.rpc import Remote
+from ...net.tasks import TaskGroup, limited
 from ...wire.ports import PIECE, PortCheck, PortClose, PortConnect, PortRead, PortWrite
 
 
@@ -16,7 +18,9 @@ class Forwarder:
         self._remote = remote
         self._servers: dict[int, tuple[int, asyncio.Server]] = {}
         """By local port: the kernel's port, and the listener."""
-        self._connections: set[asyncio.Task[None]] = set()
+        self._connections = TaskGroup()
+        self._disconnecting = TaskGroup()
+        """These outlast `close`, and end when the link does."""
 
     async def forward(self, port: int, local_port: int = 0) -> str:
         """The loopback address for the kernel's `port`. Asking again gives the same one."""
@@ -28,9 +32,7 @@ class Forwarder:
                 return f"127.0.0.1:{local}"
 
         def accepted(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-            task = spawn(self._carry(port, reader, writer))
-            self._connections.add(task)
-            task.add_done_callback(self._connections.discard)
+            self._connections.spawn(self._carry(port, reader, writer))
 
         try:
             server = await asyncio.start_server(accepted, "127.0.0.1", local_port, limit=PIECE)
@@ -46,14 +48,12 @@ class Forwarder:
     async def close(self) -> None:
         while self._servers:
             self._servers.popitem()[1][1].close()
-        for task in self._connections:
-            task.cancel()
-        await asyncio.gather(*self._connections, return_exceptions=True)
+        await self._connections.close()
 
     async def _carry(self, port: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with contextlib.closing(writer), contextlib.suppress(OSError, RayKernelsError):
+        with contextlib.closing(writer), logs.ignoring(f"forward port {port}", OSError, RayKernelsError):
             number = await self._remote.call(PortConnect(port))
-            sending = spawn(self._send(number, reader))
+            sending = self._connections.spawn(self._send(number, reader))
             try:
                 while data := await self._remote.call(PortRead(number)):
                     writer.write(data)
@@ -62,7 +62,7 @@ class Forwarder:
                 await sending
             finally:
                 sending.cancel()
-                spawn(self._disconnect(number))
+                self._disconnecting.spawn(self._disconnect(number))
 
     async def _send(self, number: int, reader: asyncio.StreamReader) -> None:
         try:
@@ -76,8 +76,8 @@ class Forwarder:
             pass  # A server may stop reading and still answer, as with an upload that it refuses.
 
     async def _disconnect(self, number: int) -> None:
-        with contextlib.suppress(RayKernelsError, asyncio.TimeoutError):
-            await asyncio.wait_for(self._remote.call(PortClose(number)), 10)
+        with logs.ignoring("close a forwarded connection", RayKernelsError, asyncio.TimeoutError):
+            await limited(10, self._remote.call(PortClose(number)))
 
 
 def _check(port: object, what: str, least: int) -> None:

@@ -33,6 +33,8 @@ class Conversation:
 
     def __init__(self, msg_id: str, on_close: Callable[[], object], check: Callable[[], None]) -> None:
         self.msg_id, self.close, self._check = msg_id, on_close, check
+        self.sent = False
+        """Whether the request has gone to the kernel, or still waits for one."""
         self.inbox: queue.SimpleQueue[tuple[Channel, Message] | RayKernelsError] = queue.SimpleQueue()
 
     def next(self, timeout: float | None = None) -> dict[str, Any]:
@@ -61,6 +63,7 @@ class Conversation:
 class _Unanswered:
     request: Message
     position: int
+    told: str = ""
 
 
 class Traffic:
@@ -83,7 +86,7 @@ class Traffic:
         self._unanswered[msg_id] = _Unanswered(request[: CONTENT + 1], position)
 
     def deliver(self, channel: Channel, message: Message, dropped: int = 0) -> str:
-        """Returns the message's type."""
+        """Pass a message from the kernel to whoever here wants it, and return its type."""
         msg_type = jupyter.header_of(message[HEADER]).msg_type
         if dropped:
             text = f"{format_size(dropped)} of output was dropped here: it was not read, and the journal was full."
@@ -118,12 +121,12 @@ class Traffic:
                 self.deliver(Channel.IOPUB, self.author.notice(text, self._running[PARENT]))
 
     def answer(self, channel: Channel, request: Message, content: dict[str, Any]) -> None:
-        """In the kernel's stead."""
+        """Reply to a request in the kernel's place."""
         self.deliver(Channel.IOPUB, self.author.status("busy", request[HEADER]))
         self.deliver(channel, self.author.reply(request, content))
         self.deliver(Channel.IOPUB, self.author.status("idle", request[HEADER]))
 
-    def stand_in(self, channel: Channel, request: Message, msg_type: str) -> bool:
+    def answer_without_kernel(self, channel: Channel, request: Message, msg_type: str) -> bool:
         """Answer what clients ask merely to get going, so that it neither waits nor wakes the kernel."""
         answers = {
             "kernel_info_request": self.kernel_info,
@@ -143,6 +146,18 @@ class Traffic:
             for output in outputs:
                 self.deliver(Channel.IOPUB, output)
             self.deliver(Channel.SHELL, reply)
+
+    def fail_conversations(self, error: RayKernelsError) -> None:
+        """End those of this process's requests that have gone to a kernel which is now gone."""
+        for conversation in list(self.conversations.values()):
+            if conversation.sent:
+                conversation.inbox.put(error)
+
+    def say_to_sent(self, text: str) -> None:
+        """Show a notice, once, under the first cell that the kernel has been sent and has not answered."""
+        if (cell := next(iter(self._unanswered.values()), None)) and cell.told != text:
+            cell.told = text
+            self.deliver(Channel.IOPUB, self.author.notice(text, cell.request[HEADER]))
 
     def fail_sent(self, error: RayKernelsError, upto: float = float("inf"), *, quietly: bool = False) -> bool:
         """End the cells that a lost process had been sent. Returns whether there were any."""

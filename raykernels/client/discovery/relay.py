@@ -5,10 +5,11 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
-import time
 
+from ... import logs
 from ...errors import AccessDenied, ClusterUnreachable, RayKernelsError
 from ...net.connection import Connection, ConnectionLost, CurveTransport, Transport
+from ...net.retry import Backoff
 from ...wire.calls import Op, R
 from .. import loop
 from .clusters import Endpoint
@@ -62,7 +63,7 @@ async def dial(endpoint: Endpoint, *, mend: bool = True) -> Connection:
     """With `mend`, ask Ray if what we know of the relay fails, and start the service if it is not there."""
     through_client = endpoint.ray if endpoint.ray and endpoint.ray.startswith("ray://") else None
     if through_client and endpoint.by_actor_calls:
-        with contextlib.suppress(ConnectionLost):
+        with logs.ignoring("reach the relay through Ray Client", ConnectionLost):
             return await _by_actor_calls(through_client)
     try:
         return await _by_zmq(endpoint)
@@ -72,34 +73,27 @@ async def dial(endpoint: Endpoint, *, mend: bool = True) -> Connection:
     if endpoint.fetch:
         await asyncio.to_thread(endpoint.refresh)
     # The relay may be restarting. A fresh answer from Ray means that it is not.
-    deadline = time.monotonic() + (0 if endpoint.fetch else RESTART_WITHIN)
-    while True:
-        try:
-            return await _by_zmq(endpoint)
-        except ConnectionLost as error:
-            if through_client:
-                endpoint.by_actor_calls = True
-                return await _by_actor_calls(through_client)
-            if time.monotonic() > deadline:
-                problem = f"{error} {endpoint.access.advice if endpoint.access else ''}".strip()
-                raise ClusterUnreachable(
-                    f"{problem} Open that port of {endpoint.title}, or forward it and set RAYKERNELS_RELAY=host:port."
-                ) from None
-            await asyncio.sleep(0.3)
+    backoff = Backoff("dial the relay", 0.3, 0.3, timeout=0 if endpoint.fetch or through_client else RESTART_WITHIN)
+    try:
+        return await backoff.retry(lambda: _by_zmq(endpoint), ConnectionLost)
+    except ConnectionLost as error:
+        if through_client:
+            endpoint.by_actor_calls = True
+            return await _by_actor_calls(through_client)
+        problem = f"{error} {endpoint.access.advice if endpoint.access else ''}".strip()
+        raise ClusterUnreachable(
+            f"{problem} Open that port of {endpoint.title}, or forward it and set RAYKERNELS_RELAY=host:port."
+        ) from None
 
 
 async def call(endpoint: Endpoint, op: Op[R], *, mend: bool = True) -> R:
-    """One request, on a connection of its own. Every operation may be repeated."""
-    for last_try in (False, False, True):
-        connection = await dial(endpoint, mend=mend)
-        try:
+    """Make one request, on a connection of its own. Every operation may be repeated."""
+
+    async def attempt() -> R:
+        with contextlib.closing(await dial(endpoint, mend=mend)) as connection:
             return await connection.call(op)
-        except ConnectionLost:
-            if last_try:
-                raise
-        finally:
-            connection.close()
-    raise AssertionError
+
+    return await Backoff(f"ask the relay for {op.wire_name}", tries=3).retry(attempt, ConnectionLost)
 
 
 def ask(endpoint: Endpoint, op: Op[R]) -> R:

@@ -7,7 +7,6 @@ their job's runtime_env and import path, and a user's must not reach everybody's
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import importlib.metadata
 import logging
 import os
@@ -21,15 +20,18 @@ from msgspec.structs import replace
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from ... import __version__
+from ... import __version__, logs
 from ...config import Config
 from ...errors import ClusterUnreachable, InvalidRequest, RayKernelsError
 from ...model import RAY_NAMESPACE
+from ...net.retry import Backoff
+from ...net.rpc import ActorDied
+from ...net.tasks import limited
 from ...wire import service as ops
 from ...wire.calls import Failure, decode, encode
 from ...wire.service import Settings
 from .. import actors, service
-from ..actors import CONTROLLER, RELAY, Lasting
+from ..actors import CONTROLLER, RELAY, successors
 from .orders import Order, Outcome
 
 PACKAGE = Path(__file__).parents[2]
@@ -83,7 +85,7 @@ def what_nodes_lack() -> dict[str, Any]:
     asked = [task.options(num_cpus=0, scheduling_strategy=node).remote(requirements) for node in pinned]
     answers = []
     for answer in ray.wait(asked, num_returns=len(asked), timeout=60)[0]:
-        with contextlib.suppress(RayError):
+        with logs.ignoring("inspect a node", RayError):
             answers.append(ray.get(answer))
     lacking: dict[str, Any] = {}
     if any(build != this_build() for build, _ in answers):
@@ -138,21 +140,21 @@ async def put_up(order: Order, *, embedded: bool = False) -> Outcome:
                 notes.append("Replaced the controller, the relay and the spares. Running kernels go on.")
             await _create(build)
             if current and order.config:  # preemptors and kernel actors outlive the controller, with the old config
-                await Lasting(CONTROLLER).call(ops.Configure(config))
+                await successors(CONTROLLER).call(ops.Configure(config))
     elif current and order.config:
-        await Lasting(CONTROLLER).call(ops.Configure(config))
+        await successors(CONTROLLER).call(ops.Configure(config))
         if config.relay != current.config.relay:
             await _kill([RELAY])
     if order.warm:
-        await Lasting(CONTROLLER).call(ops.Warm())
-    relay_endpoint = await Lasting(RELAY).call(ops.WhereIsRelay(actor=False))
+        await successors(CONTROLLER).call(ops.Warm())
+    relay_endpoint = await successors(RELAY).call(ops.WhereIsRelay(actor=False))
     return Outcome(relay_endpoint, config, notes)
 
 
 async def _create(build: str) -> None:
     try:
-        await asyncio.wait_for(service.create(CONTROLLER, build).call(ops.Unused()), START_WITHIN)
-    except (RayError, RayKernelsError, asyncio.TimeoutError) as error:
+        await limited(START_WITHIN, service.create(CONTROLLER, build).call(ops.Unused()))
+    except (RayError, ActorDied, RayKernelsError, asyncio.TimeoutError) as error:
         await _clear()
         if isinstance(error, RayKernelsError):
             raise
@@ -168,8 +170,9 @@ async def _kill(names: list[str]) -> None:
     doomed = {name: actor for name in names if (actor := actors.find(name))}
     for actor in doomed.values():
         ray.kill(actor)
+    backoff = Backoff("see the killed actors gone", 0.05, 0.05)
     while any(actors.find(name) == actor for name, actor in doomed.items()):
-        await asyncio.sleep(0.05)
+        await backoff.wait("Ray still lists one")
 
 
 async def _clear() -> None:
@@ -182,7 +185,7 @@ async def take_down(order: Order) -> Outcome:
     if service.settings() is None:
         return Outcome(notes=["The service was not up."])
     if actors.find(CONTROLLER):
-        await Lasting(CONTROLLER).call(ops.ShutDown(order.force))
+        await successors(CONTROLLER).call(ops.ShutDown(order.force))
     await _clear()
     return Outcome()
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import logging
 import os
 import shutil
@@ -16,11 +15,11 @@ import filelock
 import ray
 from msgspec.structs import replace
 
-from ... import paths
+from ... import logs, paths
 from ...config import Config
 from ...errors import RayKernelsError
 from ...model import RAY_NAMESPACE
-from ...net.tasks import within
+from ...net.tasks import limited, within
 from ...node.environment import short_tmp
 from ...wire import service as ops
 from ...wire.calls import Failure, decode, encode
@@ -33,15 +32,15 @@ from .orders import EMBEDDED_LABEL, Order, Outcome
 async def _serve(order: Order, folder: Path) -> None:
     stop = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
-    controller = actors.Lasting(actors.CONTROLLER)
+    controller = actors.successors(actors.CONTROLLER)
     while not stop.is_set() and (settings := service.settings()):
-        with contextlib.suppress(asyncio.TimeoutError, RayKernelsError):
-            if 0 < settings.config.stop_after < await asyncio.wait_for(controller.call(ops.Unused()), 2):
+        with logs.ignoring("ask the controller whether it is in use", asyncio.TimeoutError, RayKernelsError):
+            if 0 < settings.config.stop_after < await limited(2, controller.call(ops.Unused())):
                 break
         await within(1, stop)
     (folder / "door").unlink(missing_ok=True)
-    with contextlib.suppress(asyncio.TimeoutError, RayKernelsError):
-        await asyncio.wait_for(boot.take_down(replace(order, force=True)), 20)
+    with logs.ignoring("take the service down", asyncio.TimeoutError, RayKernelsError):
+        await limited(20, boot.take_down(replace(order, force=True)))
 
 
 async def _run(order: Order, folder: Path) -> None:
@@ -57,6 +56,7 @@ async def _run(order: Order, folder: Path) -> None:
 
 def main() -> None:
     """The client waits for the file `door`; the lock `running` says whether to believe it."""
+    logs.to_stderr()
     order: Order = decode(sys.stdin.buffer.read(), Order)
     folder = paths.private_dir(paths.home() / "embedded")
     with filelock.FileLock(folder / "running", timeout=10):

@@ -1,57 +1,72 @@
-"""The controller actor. It decides, and is on no kernel's data path."""
+"""The controller as a Ray actor."""
 
 from __future__ import annotations
+
+import asyncio
+import logging
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from ...errors import RayKernelsError
-from ...net.rpc import Dispatcher, spawn
-from ...wire import service as ops
 from ...wire.calls import Call, Failure, decode, encode
-from ...wire.service import Principal
+from ...wire.service import Principal, WhereIsRelay
 from .. import actors, service
+
+if TYPE_CHECKING:
+    from .server import Server
+
+log = logging.getLogger(__name__)
 
 
 class Controller(actors.Served):
     def __init__(self, build: str) -> None:
+        super().__init__()
+        actors.run_ahead_of_batch()
         self._build = build
-        self._started = service.start_on_loop(self._start)
+        self._starting = self.tasks.spawn(self._start())  # at once, since a restarted actor may never be called
 
-    async def _start(self) -> None:
+    async def _start(self) -> Server:
         # Ray imports this module in every process that holds a handle to us, as each kernel actor does.
+        from ..backend import Backend
         from ..doctor.probe import Doctor
         from ..store import Store, claim_state_dir
-        from .housekeeping import Housekeeper
         from .idleness import Idleness
         from .kernels import Kernels
-        from .moves import Moves
-        from .reports import Reports
-        from .requests import Requests
+        from .metrics import Metrics
+        from .server import Server
 
         settings = service.settings()
         assert settings
         if settings.state_dir is None:
-            service.set_settings(settings := replace(settings, state_dir=str(claim_state_dir(settings.config))))
-        spawn(service.keep_alive(actors.RELAY, self._build))
-        kernels = Kernels(settings.config, self._build, Store(settings.state_dir or ""))
-        await kernels.recover()
-        moves = Moves(kernels)
-        housekeeper = Housekeeper(kernels, moves)
-        housekeeper.tend_pool()
-        relay_endpoint = await actors.Lasting(actors.RELAY).call(ops.WhereIsRelay(actor=True))
-        doctor = Doctor(
-            lambda: kernels.config, lambda: kernels.placer.autoscaling, relay=lambda: relay_endpoint.address
-        )
-        self._public = Dispatcher(Requests(kernels, moves), doctor)
-        self.dispatcher = Dispatcher(Requests(kernels, moves), doctor, Reports(kernels, moves), housekeeper)
-        self._public.add(Idleness(housekeeper))
-        spawn(housekeeper.run())
+            settings = replace(settings, state_dir=str(claim_state_dir(settings.config)))
+            service.set_settings(settings)
+        kernels = Kernels(Backend(), settings.config, self._build, Store(settings.state_dir or ""), Metrics())
+        server = Server(kernels)
+        try:
+            kernels.tasks.spawn(service.keep_alive(actors.RELAY, self._build))
+            await server.start()
+            relay = await kernels.backend.relay.call(WhereIsRelay(actor=True))
+        except BaseException:
+            server.close()
+            raise
+
+        def problems() -> list[str]:
+            return kernels.records.problems([entry.record for entry in kernels.living()])
+
+        server.add(Doctor(lambda: kernels.config, lambda: kernels.placer.autoscaling, lambda: relay.address, problems))
+        server.add(Idleness(server.housekeeper))
+        return server
 
     async def call(self, call: bytes, principal: bytes) -> bytes:
         request: Call = decode(call, Call)
-        who: Principal = decode(principal, Principal)
+        if self._starting.done() and self._starting.exception():
+            log.info("The controller tries again to start.")
+            self._starting = self.tasks.spawn(self._start())
         try:
-            await self._started()
+            server = await asyncio.shield(self._starting)
         except RayKernelsError as error:
             return encode(Failure.of(request.number, error))
-        return encode(await (self.dispatcher if who.service else self._public).answer(request, who))
+        except Exception as error:
+            return encode(Failure.of(request.number, RayKernelsError(f"The controller could not start: {error!r}")))
+        return encode(await server.answer(request, decode(principal, Principal)))

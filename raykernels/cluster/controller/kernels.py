@@ -1,272 +1,286 @@
-"""The controller's kernels: their records, their actors, and how they start and end."""
+"""The controller's kernels: their records and their actors, and how they start and end."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import itertools
+import logging
 import time
-from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Callable
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
-from ray.exceptions import ActorDiedError, RayError
-from ray.util.placement_group import placement_group_table
 
+from ... import logs
 from ...config import Config, Quota
 from ...errors import KernelDied, RayKernelsError
 from ...model import KernelInfo, Request, State
-from ...net.rpc import spawn
-from ...net.tasks import within
-from ...policy import reasons
+from ...net.rpc import ActorDied
+from ...net.tasks import TaskGroup, limited
 from ...policy.capacity import Node
+from ...policy.lifecycle import ControllerPhase as Phase
 from ...policy.registry import Record, Registry
 from ...units import format_duration, format_resources
-from ...wire.service import Assignment, DropActor, End, Inspect, Park, Status, TakeOver, Update
-from .. import actors
-from ..actors import Handle
-from ..kernel.reservation import remove_group
+from ...wire.calls import Op
+from ...wire.service import Assignment, DropActor, End, Inspect, Park, Status, Update
+from ..handles import Handle
 from ..store import Store
-from .metrics import Metrics
-from .placer import GROUP_PREFIX, Assigned, Placer
+from .entry import Entry
+from .placer import Assigned, Placer
 from .pool import Pool
+from .records import Records
+
+if TYPE_CHECKING:
+    from ..backend import Backend
+    from .metrics import Metrics
+
+log = logging.getLogger(__name__)
 
 ANSWER_WITHIN = 3
 
 
-@dataclass
-class Activity:
-    """What is known of a kernel only while this controller lives."""
-
-    actor: Handle | None = None
-    task: asyncio.Task[None] | None = None
-    """Its start or its waking."""
-    error: RayKernelsError | None = None
-    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
-    """Held while it hibernates, wakes or is resized."""
-    changed: asyncio.Event = field(default_factory=asyncio.Event)
-    heard: float = field(default_factory=time.time)
-    """From its owner, while it has no actor."""
-
-
 class Kernels:
-    def __init__(self, config: Config, build: str, store: Store) -> None:
-        self.config, self.store = config, store
-        self.registry, self.metrics = Registry(), Metrics()
-        self.pool = Pool(lambda: self.config, build, store)
-        self.placer = Placer(lambda: self.config, self.pool, self.on_node, self._park)
-        self.activity: defaultdict[str, Activity] = defaultdict(Activity)
+    """The owner of every kernel's entry. Each change to a phase or a record is one of these methods."""
+
+    def __init__(self, backend: Backend, config: Config, build: str, store: Store, metrics: Metrics) -> None:
+        self.backend, self.config, self.store, self.metrics = backend, config, store, metrics
+        self.tasks = TaskGroup()
+        self.registry = Registry()
+        self.entries: dict[str, Entry] = {}
+        self.records = Records(store, self.tasks)
+        self.pool = Pool(backend, lambda: self.config, build, store, self.tasks)
+        self.placer = Placer(backend, lambda: self.config, self.pool, self.on_node, self._park, self.tasks)
         self.admitted_at = 0.0
-        self._relay = actors.Lasting(actors.RELAY)
+        self._attempts = itertools.count(1)
 
-    def living(self) -> list[Record]:
-        return list(self.registry.living.values())
+    def living(self) -> list[Entry]:
+        return [self.entries[record.id] for record in self.registry.living.values()]
 
-    def changed(self, record: Record, *story: str) -> None:
+    def changed(self, entry: Entry, *story: str) -> None:
+        """Add sentences to what `raykernels explain` shows, save the record, and wake whoever waits on the entry."""
         for text in story:
-            record.tell(time.time(), text)
-        self.store.save(record)
-        activity = self.activity[record.id]
-        activity.changed.set()
-        activity.changed = asyncio.Event()
+            log.info("Kernel %s: %s", entry.id, text)
+            entry.record.tell(time.time(), text)
+        # During a hand-over the disk has the record that is to be, which `Moves` has written ahead.
+        if entry.phase != Phase.HANDING_OVER and self.entries.get(entry.id) is entry:
+            self.records.save(entry.record)
+        entry.changes.notify()
 
-    def assignment_of(self, record: Record) -> Assignment:
-        return Assignment(replace(record.info, reason=None), record.request, self.config, record.owner)
+    def enter(self, entry: Entry, phase: Phase, cause: str) -> None:
+        entry.lifecycle.enter(phase, cause)
+        if phase in (Phase.RUNNING, Phase.HIBERNATED):
+            entry.record.update(reason=None)
+            self.charge(entry)
+            self.changed(entry)
 
-    async def update_actor(self, record: Record) -> None:
-        if actor := self.activity[record.id].actor:
-            with contextlib.suppress(RayError):
-                await actor.call(Update(self.assignment_of(record)))
+    def charge(self, entry: Entry) -> None:
+        """Count against its namespace's quota just what the kernel has, and not what it has only asked for."""
+        if entry.phase == Phase.HIBERNATED:
+            self.registry.refund(entry.record)
+        else:
+            self.registry.charge(entry.record, entry.record.request.resources, Quota())
 
-    async def describe(self, record: Record) -> KernelInfo:
-        """As its actor sees it now, if that answers."""
-        if (actor := self.activity[record.id].actor) and record.state != State.dead:
-            with contextlib.suppress(RayError, asyncio.TimeoutError):
-                if status := await asyncio.wait_for(actor.call(Inspect()), ANSWER_WITHIN):
-                    return status.info if record.info.actor_name == actor.name else record.info
-        return record.info
+    async def amend(self, entry: Entry, *story: str, **changes: Any) -> None:
+        """Change fields of a kernel's request, and tell its actor."""
+        record = entry.record
+        record.request = replace(record.request, **changes)
+        record.update(resources=record.request.resources)
+        if record.request.detached:
+            record.owner = None
+            record.update(owner=None)
+        self.changed(entry, *story)
+        await self.update_actor(entry)
 
-    async def refresh(self, record: Record) -> None:
-        """Catch up with its actor, whose own report may still be on its way."""
-        if (actor := self.activity[record.id].actor) and record.state != State.dead:
-            try:
-                if status := await asyncio.wait_for(actor.call(Inspect()), ANSWER_WITHIN):
-                    self.observe(actor.name, status)
-            except RayError:
-                await self.wait_for_change(record, ANSWER_WITHIN)  # its burial
-            except asyncio.TimeoutError:
-                pass
+    def _assignment(self, entry: Entry) -> Assignment:
+        record = entry.record
+        info = replace(record.info, reason=None)
+        return Assignment(info, record.request, self.config, record.owner, record.incarnation, record.group)
+
+    async def update_actor(self, entry: Entry) -> None:
+        if entry.actor:
+            with logs.ignoring(f"update the actor of the kernel {entry.id}", ActorDied):
+                await entry.actor.call(Update(self._assignment(entry)))
+
+    async def _ask(self, entry: Entry, op: Op[Any]) -> Status | None:
+        """The answer of the kernel's actor, or None if it has none, gives none in time, or is no longer its actor."""
+        if (actor := entry.actor) and entry.phase != Phase.DEAD:
+            with logs.ignoring(f"ask the actor of the kernel {entry.id}", ActorDied, asyncio.TimeoutError):
+                status: Status | None = await limited(ANSWER_WITHIN, actor.call(op))
+                return status if entry.actor is actor and entry.phase != Phase.DEAD else None
+        return None
+
+    async def describe(self, entry: Entry) -> KernelInfo:
+        """The kernel as its actor sees it now, or else as the record has it."""
+        status = await self._ask(entry, Inspect())
+        return status.info if status else entry.record.info
+
+    async def refresh(self, entry: Entry, op: Op[Any] = Inspect()) -> bool:  # noqa: B008
+        """Catch up with the kernel's actor, whose own report may still be on its way. Returns whether it answered."""
+        if status := await self._ask(entry, op):
+            self.observe(entry, status)
+        return status is not None
 
     async def on_node(self, node: Node) -> list[KernelInfo]:
-        records = [record for key in node.held if (record := self.registry.records.get(key))]
-        return await asyncio.gather(*map(self.describe, records))
+        return await asyncio.gather(*(self.describe(self.entries[key]) for key in node.held if key in self.entries))
 
     async def _park(self, info: KernelInfo) -> None:
-        if actor := self.activity[info.id].actor:
-            with contextlib.suppress(RayError, asyncio.TimeoutError):
-                self.observe(actor.name, await asyncio.wait_for(actor.call(Park()), ANSWER_WITHIN))
+        await self.refresh(self.entries[info.id], Park())
 
-    def observe(self, actor: str, status: Status, *story: str) -> None:
-        """Take an actor's word for its kernel, unless the kernel has left it."""
-        record, info = self.registry.records.get(status.info.id), status.info
-        if record is None or record.actor != actor or record.state == State.dead:
+    def observe(self, entry: Entry, status: Status, *story: str) -> None:
+        """Take the word of the kernel's present actor."""
+        info = status.info
+        if entry.phase == Phase.DEAD:
             return
         if info.state == State.dead:
-            for text in story:
-                record.tell(time.time(), text)
-            return self.mark_dead(record, info.reason or "it ended")
-        record.info = replace(info, owner=record.info.owner)
-        self.placer.hold(info.node_id, info.id, status.holding)
+            self.changed(entry, *story)
+            return self.mark_dead(entry, info.reason or "it ended")
+        entry.record.info = replace(info, owner=entry.record.info.owner)
+        self.placer.account(info.node_id, info.id, status.holding)
         if node := self.placer.capacity.nodes.get(info.node_id or ""):
             node.borrowed[info.id] = 0 if info.reserved else status.holding.get("CPU", 0)
-        self.changed(record, *story)
+        self.changed(entry, *story)
+
+    def add(self, record: Record, phase: Phase, quota: Quota) -> Entry:
+        """Raises, and changes nothing, if the kernel's name is in use or its namespace is past its quota."""
+        self.registry.add(record, quota)
+        previous = self.entries.get(record.id)
+        if previous and previous.actor:  # it was waiting for a client to read the last output
+            previous.actor.kill()
+        entry = self.entries[record.id] = Entry(record, phase)
+        return entry
 
     def admit(self, record: Record) -> None:
-        self.registry.add(record, self.config.quota(record.request))
-        activity = self.activity[record.id]
-        if activity.actor:  # of its last life, still waiting for a reader
-            activity.actor.kill()
-        activity.actor, activity.error, activity.heard = None, None, time.time()
+        """Start a new kernel, or a new incarnation of a dead one."""
+        record.tell(time.time(), asked := f"Asked for {format_resources(record.request.resources)}.")
+        entry = self.add(record, Phase.PENDING, self.config.quota(record.request))
+        log.info("Kernel %s, named %s/%s: %s", record.id, record.info.namespace, record.info.name, asked)
         self.admitted_at = time.time()
-        activity.task = spawn(self._start(record))
-        record.tell(time.time(), f"Asked for {format_resources(record.request.resources)}.")
+        entry.tasks.spawn(self._start(entry))
 
-    async def _start(self, record: Record) -> None:
+    async def _start(self, entry: Entry) -> None:
         try:
-            self.install(record, await self.assignment(record, record.id, record.request, restoring=False))
-            self.metrics.starts.inc()
+            async with self.assigned(entry, entry.record.request, restoring=False) as assigned:
+                self.install(entry, assigned)
         except Exception as error:
             known = error if isinstance(error, RayKernelsError) else KernelDied(f"It could not start: {error!r}")
-            self.activity[record.id].error = known
-            self.mark_dead(record, str(known).rstrip("."))
+            entry.start_error = known
+            self.mark_dead(entry, str(known).rstrip("."))
             raise
+        entry.lifecycle.enter(Phase.RUNNING, "an actor holds its resources")
+        self.metrics.starts.inc()
+        if entry.record.request != assigned.request:  # it was detached while the actor was being claimed
+            await self.update_actor(entry)
 
-    async def assignment(self, record: Record, key: str, request: Request, *, restoring: bool) -> Assigned:
-        def assignment(node: Node) -> Assignment:
-            info = replace(record.info, node_id=node.id, host=node.host, reason=None)
-            return Assignment(info, request, self.config, record.owner)
+    @contextlib.asynccontextmanager
+    async def assigned(
+        self, entry: Entry, request: Request, *, restoring: bool, on_wait: Callable[[str], None] = lambda reason: None
+    ) -> AsyncIterator[Assigned]:
+        """An actor that holds the request's resources. It is killed afterwards, unless `install` was called."""
 
         def say(reason: str) -> None:
-            if reason != record.info.reason and record.state != State.dead:
-                record.update(reason=reason)
-                self.changed(record, reason)
+            on_wait(reason)
+            if reason != entry.record.info.reason:
+                entry.record.update(reason=reason)
+                self.changed(entry, reason)
 
         await self.placer.check_feasible(request)
-        assigned = await self.placer.assignment(key, request, assignment, say, restoring=restoring)
+        key = f"{entry.id}-{next(self._attempts)}"
+        assignment = replace(self._assignment(entry), request=request)
+        assigned = await self.placer.assign(key, assignment, say, restoring=restoring)
         self.metrics.waits.observe(assigned.waited)
-        return assigned
+        try:
+            yield assigned
+        finally:
+            if not assigned.installed:
+                self.placer.account(assigned.choice.node.id, key, None)
+                assigned.actor.kill()
+                self.backend.remove_group(assigned.choice.group)
 
-    def install(self, record: Record, assigned: Assigned) -> None:
-        """From now on, this is the kernel's actor."""
-        node, info = assigned.choice.node, assigned.status.info
-        record.actor, record.group = assigned.actor.name, assigned.choice.group
-        self._follow(record, assigned.actor)
+    def install(self, entry: Entry, assigned: Assigned) -> None:
+        """Make this the kernel's actor, in place of any other."""
+        node = assigned.choice.node
+        self.release(entry)
+        assigned.installed = True
+        self.placer.account(node.id, assigned.key, None)
+        entry.record.group = assigned.choice.group
+        self.follow(entry, assigned.actor)
         waited = f" after waiting {format_duration(assigned.waited)}" if assigned.waited > 0.5 else ""
-        how = "" if info.reserved else ", on CPUs borrowed from batch work"
-        self.observe(assigned.actor.name, assigned.status, f"Placed on {node.host} (node {node.id[:8]}){waited}{how}.")
+        how = "" if assigned.status.info.reserved else ", on CPUs borrowed from batch work"
+        self.observe(entry, assigned.status, f"Placed on {node.host} (node {node.id[:8]}){waited}{how}.")
 
-    def _follow(self, record: Record, actor: Handle) -> None:
-        async def follow() -> None:
-            error = await actor.death()
-            if record.actor == actor.name and record.state != State.dead:
-                reason = await self._why(record, error)
-                if record.actor == actor.name and record.state != State.dead:
-                    self.mark_dead(record, reason)
-            if record.actor == actor.name:
-                record.actor = None
-                if self.registry.records.get(record.id) is record:
-                    self.activity[record.id].actor = None
-                    self.changed(record)
-            await self._relay.call(DropActor(actor.name))
+    def follow(self, entry: Entry, actor: Handle) -> None:
+        """Note the kernel's actor, and watch for its death."""
+        entry.actor = actor
+        entry.record.actor = actor.name
+        if entry.phase != Phase.DEAD:
+            self.placer.queue.running[entry.record.info.namespace] += 1
+        self.tasks.spawn(self._await_death(entry, actor))
 
-        self.activity[record.id].actor = actor
-        if record.state != State.dead:
-            self.placer.queue.running[record.info.namespace] += 1
-        spawn(follow())
+    async def _await_death(self, entry: Entry, actor: Handle) -> None:
+        error = await actor.death()
+        if entry.actor is actor and entry.phase != Phase.DEAD:
+            with logs.ignoring("survey the nodes", Exception):
+                await self.placer.survey()
+        if entry.actor is actor:
+            self.mark_dead(entry, self._why(entry.record.info, error))
+            entry.actor = entry.record.actor = None
+            self.changed(entry)
+        await self.backend.relay.call(DropActor(actor.name))
 
-    async def _why(self, record: Record, error: ActorDiedError) -> str:
-        await self.placer.survey()
-        text = str(error)
-        if record.info.node_id not in self.placer.capacity.nodes or "because its node" in text:
-            return f"its node, {record.info.host} ({(record.info.node_id or '')[:8]}), left the cluster"
-        if "ray.kill" in text:
+    def _why(self, info: KernelInfo, error: ActorDied) -> str:
+        if info.node_id not in self.placer.capacity.nodes or "because its node" in str(error):
+            return f"its node, {info.host} ({(info.node_id or '')[:8]}), left the cluster"
+        if "ray.kill" in str(error):
             return "its actor was killed with ray.kill"
-        return f"its actor died: {reasons.actor_failure(error)}"
+        return f"its actor died: {error.reason}"
 
-    def release(self, record: Record) -> None:
-        """Stop counting what its actor held."""
-        if record.actor:
+    def release(self, entry: Entry) -> None:
+        """Stop counting what the kernel's actor holds."""
+        record = entry.record
+        if entry.actor:
             self.placer.queue.running[record.info.namespace] -= 1
-            self.placer.hold(record.info.node_id, record.id, None)
-            remove_group(record.group)
-            record.group = None
+            self.placer.account(record.info.node_id, record.id, None)
+        self.backend.remove_group(record.group)
+        record.group = None
 
-    def mark_dead(self, record: Record, reason: str) -> None:
-        if record.state == State.dead:
+    def mark_hibernated(self, entry: Entry, sleeping: Record, story: str) -> None:
+        """Take on what `sleeping`, which is on the disk, says about the kernel's actor and its snapshot."""
+        self.release(entry)
+        entry.actor = None
+        entry.owner_heard_at = time.time()
+        entry.record.hibernate(sleeping.behind, sleeping.lost, sleeping.snapshot, sleeping.since)
+        self.enter(entry, Phase.HIBERNATED, "its snapshot and its record are stored")
+        self.changed(entry, story)
+
+    def mark_dead(self, entry: Entry, reason: str) -> None:
+        if entry.phase == Phase.DEAD:
             return
-        task = self.activity[record.id].task
-        if task and task is not asyncio.current_task():
-            task.cancel()
-        self.release(record)
-        for forgotten in self.registry.mark_dead(record, reason, time.time()):
-            self.store.forget(forgotten.id)
-            self.activity.pop(forgotten.id, None)
-        self.store.drop_snapshot(record.id)
+        entry.tasks.cancel()
+        self.release(entry)
+        for forgotten in self.registry.mark_dead(entry.record, reason, time.time()):
+            self.records.forget(forgotten.id)
+            del self.entries[forgotten.id]
+        entry.lifecycle.enter(Phase.DEAD, reason)
+        self.records.drop_snapshot(entry.id)
         self.metrics.deaths.inc()
-        self.changed(record)
+        self.changed(entry)
 
-    async def end(self, record: Record, op: End) -> None:
-        """Also of one that is dead, since its actor may still be waiting for absent clients."""
-        if actor := self.activity[record.id].actor:
+    async def end(self, entry: Entry, op: End) -> None:
+        """End a kernel. A dead one's actor, which may be waiting for absent clients, is told to stop waiting."""
+        while actor := entry.actor:
             try:
-                await asyncio.wait_for(actor.call(op), 20)
-            except (RayError, asyncio.TimeoutError):
+                await limited(20, actor.call(op))
+            except (ActorDied, asyncio.TimeoutError) as error:
+                log.info("The actor of the kernel %s did not end when told to, and is killed: %r", entry.id, error)
                 actor.kill()
             else:
-                if op.after_cells:
-                    if record.state != State.dead:
-                        self.changed(record, "Its owner has exited. It ends when its cells have finished.")
+                if op.after_cells and entry.actor is actor:
+                    if entry.phase != Phase.DEAD:
+                        self.changed(entry, "Its owner has exited. It ends when its cells have finished.")
                     return
-        self.mark_dead(record, op.reason)
-
-    async def wait_for_change(self, record: Record, seconds: float) -> bool:
-        return await within(seconds, self.activity[record.id].changed)
-
-    async def recover(self) -> None:
-        """Rebuild from the records and the living actors, and sweep what belongs to neither."""
-        await self.placer.survey()
-        found = {name: actor for name in actors.names() if (actor := actors.find(name))}
-        await asyncio.gather(*(self._recover(record, found) for record in self.store.records()))
-        kept = {record.actor for record in self.registry.records.values()}
-        for name, actor in found.items():
-            if name.startswith("kernel-") and name not in kept:
-                Handle(name, actor).kill()
-            elif name.startswith(("template-", "preemptor-")):
-                self.pool.adopt(name, actor)
-        groups = {record.group for record in self.living()}
-        for group in placement_group_table().values():
-            if group["name"].startswith(GROUP_PREFIX) and group["name"] not in groups and group["state"] != "REMOVED":
-                remove_group(group["name"])
-
-    async def _recover(self, record: Record, found: dict[str, object]) -> None:
-        if record.state == State.pending:
-            return self.store.forget(record.id)  # its client asks again
-        self.registry.add(record, Quota())
-        if record.actor in found:
-            actor = Handle(record.actor, found[record.actor])
-            self._follow(record, actor)
-            if record.state != State.dead:
-                self.placer.hold(record.info.node_id, record.id, record.request.resources)
-                spawn(self._resume_watching(record, actor))
-        else:
-            record.actor = None
-            if record.state != State.hibernated:
-                remove_group(record.group)
-                self.mark_dead(record, "its actor or its Ray cluster ended while the controller was away")
-
-    async def _resume_watching(self, record: Record, actor: Handle) -> None:
-        # A move that was cut short is asked for again at once, and must not be thawed in its middle.
-        async with self.activity[record.id].lock:
-            with contextlib.suppress(RayError, RayKernelsError):
-                await actor.call(Update(self.assignment_of(record)))
-                await self.refresh(record)
-                self.observe(actor.name, await actor.call(TakeOver()))
+            if entry.actor is actor:  # otherwise the kernel has moved meanwhile
+                break
+        self.mark_dead(entry, op.reason)
+        with logs.ignoring(f"record the end of the kernel {entry.id}", RayKernelsError):
+            await self.records.flush(entry.id)

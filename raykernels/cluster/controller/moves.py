@@ -1,213 +1,261 @@
-"""Hibernating, waking and resizing. At every step a failure leaves the kernel as it was."""
+"""Hibernating, waking and resizing.
+
+Each of these prepares the kernel's next place, writes the record that names that place to the disk, and only then
+lets go of the old one. A failure before the record is written leaves the kernel as it was.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from msgspec.structs import replace
-from ray.exceptions import RayError
 
-from ...config import Quota
-from ...errors import InvalidRequest, KernelDied, RayKernelsError, StateLoss
-from ...model import Report, Request, State, Usage
-from ...net.rpc import spawn
+from ... import logs
+from ...errors import ClusterUnreachable, InvalidRequest, KernelDied, RayKernelsError, StateLoss
+from ...model import Report, Request
+from ...net.retry import Backoff
+from ...net.rpc import ActorDied
+from ...net.tasks import limited, outcome
 from ...policy import reasons
 from ...policy.capacity import shortfall
+from ...policy.lifecycle import ControllerPhase as Phase
 from ...policy.registry import Record
 from ...units import format_resources, format_size
-from ...wire.service import CanResizeHere, Freeze, HandOver, ResizeHere, Restore, Retire, TakeOver, Thaw
-from ..actors import Handle
-from ..kernel.reservation import remove_group
+from ...wire.ops import ResizeKernel
+from ...wire.service import CanResizeHere, End, Freeze, HandOver, ResizeHere, Restore, Retire, TakeOver, Thaw, Waiting
+from ..handles import Handle
+from .entry import Entry
 from .kernels import Kernels
 from .placer import Assigned
+
+log = logging.getLogger(__name__)
+
+_AT_REST = (Phase.PENDING, Phase.RUNNING, Phase.HIBERNATED)
+
+
+async def take_over(kernels: Kernels, entry: Entry, *story: str) -> None:
+    """Have the actor that the record names serve the kernel's clients. If that actor dies, this is cancelled."""
+    actor, record = entry.actor, entry.record
+    assert actor
+    await kernels.update_actor(entry)
+    backoff = Backoff(f"have {actor.name} serve the kernel {entry.id}", 0.1, 2)
+    try:
+        status = await backoff.retry(lambda: actor.call(TakeOver(record.notice)), ActorDied, ClusterUnreachable)
+    except RayKernelsError as error:
+        await kernels.end(entry, End(f"its actor could not take it over: {str(error).rstrip('.')}", expected=False))
+        raise entry.died() from None
+    record.notice = None
+    kernels.enter(entry, Phase.RUNNING, f"{actor.name} serves it")
+    kernels.observe(entry, status, *story)
 
 
 class Moves:
     def __init__(self, kernels: Kernels) -> None:
         self._kernels = kernels
 
-    @contextlib.asynccontextmanager
-    async def _changing(self, record: Record) -> AsyncIterator[None]:
-        async with self._kernels.activity[record.id].lock:
-            self._check_alive(record)
-            try:
-                yield
-            except RayError as error:
-                raise KernelDied(f"An actor died in the middle of it: {reasons.actor_failure(error)}.") from None
+    async def hibernate(self, entry: Entry, *, force: bool, if_idle: bool = False) -> Report:
+        return await entry.run(self._hibernate(entry, force, if_idle))
 
-    @staticmethod
-    def _check_alive(record: Record) -> None:
-        if record.state == State.dead:
-            raise KernelDied(f"The kernel {record.info.name!r} is dead: {record.info.reason}.")
+    def begin_waking(self, entry: Entry) -> asyncio.Task[None]:
+        if entry.waking is None or entry.waking.done():
+            entry.waking = entry.tasks.spawn(self._wake(entry))
+        return entry.waking
 
-    def _actor(self, record: Record) -> Handle:
-        self._check_alive(record)
-        if (actor := self._kernels.activity[record.id].actor) is None:
-            raise InvalidRequest(f"The kernel {record.info.name!r} has yet to start. Wait for it.")
-        return actor
+    async def wake(self, entry: Entry) -> None:
+        await outcome(self.begin_waking(entry), entry.died)
+
+    async def resize(self, entry: Entry, op: ResizeKernel, resized: Callable[[Request], Request]) -> Report:
+        """`resized` gives the new request from the old one, which may change while this waits for its turn."""
+        return await entry.run(self._resize(entry, op, resized))
 
     @contextlib.asynccontextmanager
-    async def _frozen(self, record: Record, op: Freeze) -> AsyncIterator[Report]:
-        actor = self._actor(record)
+    async def _changing(self, entry: Entry, phase: Phase, cause: str) -> AsyncIterator[Handle | None]:
+        """Enter `phase`, and give the kernel's actor. Unless the block takes the kernel elsewhere, it goes back."""
+        before, actor = entry.phase, entry.actor
+        if before == Phase.PENDING:
+            raise InvalidRequest(f"The kernel {entry.record.info.name!r} has yet to start. Wait for it.")
+        self._kernels.enter(entry, phase, cause)
         try:
-            yield await actor.call(op)
-        except BaseException:
-            if record.actor == actor.name:
-                with contextlib.suppress(RayError):
-                    await actor.call(Thaw())
-                self._kernels.store.drop_snapshot(record.id)
-            raise
-
-    @contextlib.asynccontextmanager
-    async def _assigned(self, record: Record, request: Request) -> AsyncIterator[Assigned]:
-        """A second actor, which is dropped unless it has become the kernel's."""
-        key = f"{record.id}-next"
-        assigned = await self._kernels.assignment(record, key, request, restoring=True)
-        try:
-            yield assigned
+            yield actor
+        except ActorDied as error:
+            raise KernelDied(f"An actor died in the middle of it: {error.reason}.") from None
         finally:
-            self._kernels.placer.hold(assigned.choice.node.id, key, None)
-            if record.actor != assigned.actor.name:
-                assigned.actor.kill()
-                remove_group(assigned.choice.group)
+            if entry.phase not in (*_AT_REST, Phase.DEAD) and entry.actor is actor:
+                if actor and entry.phase != Phase.RESIZING:
+                    await Backoff(f"thaw the kernel {entry.id}", 0.1, 2).retry(lambda: actor.call(Thaw()), ActorDied)
+                    self._kernels.records.drop_snapshot(entry.id)
+                self._kernels.enter(entry, before, "it stays where it was")
 
-    @staticmethod
-    async def _restore(assigned: Assigned) -> dict[str, str]:
-        """A death here is not the kernel's, which is still where it was."""
-        try:
-            return await assigned.actor.call(Restore())
-        except (RayError, KernelDied) as error:
-            why = f"Its actor died: {reasons.actor_failure(error)}." if isinstance(error, RayError) else error
-            raise RayKernelsError(
-                f"Its copy on {assigned.choice.node.host} did not start, and nothing has changed. {why} Try again."
-            ) from None
+    async def _write_ahead(self, record: Record) -> None:
+        self._kernels.records.save(record)
+        await self._kernels.records.flush(record.id)
+
+    async def _freeze(self, entry: Entry, actor: Handle, op: Freeze) -> Report:
+        await self._kernels.records.flush(entry.id)  # a deletion of an earlier snapshot must not hit the new one
+        return await actor.call(op)
 
     async def _retire(self, actor: Handle) -> None:
-        with contextlib.suppress(RayError, asyncio.TimeoutError):
-            await asyncio.wait_for(actor.call(Retire()), 15)
-        actor.kill()
-
-    async def hibernate(self, record: Record, *, force: bool, if_idle: bool = False) -> Report:
-        kernels = self._kernels
-        async with self._changing(record):
-            if record.state == State.hibernated:
-                return Report()
-            actor = self._actor(record)
-            async with self._frozen(record, Freeze(force, if_idle)) as report:
-                record.behind = await actor.call(HandOver(if_idle))
-                self._check_alive(record)
-            kernels.release(record)
-            kernels.registry.refund(record)
-            record.actor = kernels.activity[record.id].actor = None
-            record.since = kernels.activity[record.id].heard = time.time()
-            lost = f"hibernating lost {reasons.variables(report.skipped)}" if report.skipped else None
-            record.lost = lost if if_idle else None
-            record.update(state=State.hibernated, node_id=None, host=None, pid=None, actor_name=None, usage=Usage())
-            record.update(reserved=False, reason=None)
-            kernels.changed(record, f"Hibernated: {format_size(report.size)} saved{'; ' + lost if lost else ''}.")
-            await self._retire(actor)
-            return report
-
-    def wake(self, record: Record) -> asyncio.Task[None]:
-        activity = self._kernels.activity[record.id]
-        if activity.task is None or activity.task.done():
-            activity.task = spawn(self._wake(record))
-        return activity.task
-
-    async def _wake(self, record: Record) -> None:
-        kernels = self._kernels
         try:
-            async with self._changing(record):
-                if record.state != State.hibernated:
-                    return
+            with logs.ignoring(f"retire the actor {actor.name}", ActorDied, RayKernelsError, asyncio.TimeoutError):
+                await limited(15, actor.call(Retire()))
+        finally:
+            actor.kill()
+
+    async def _hibernate(self, entry: Entry, force: bool, if_idle: bool) -> Report:
+        kernels = self._kernels
+        await entry.changes.until(lambda: entry.phase in _AT_REST)
+        if entry.phase == Phase.HIBERNATED:
+            return Report()
+        async with self._changing(entry, Phase.HIBERNATING, "it is idle" if if_idle else "a client asked") as actor:
+            assert actor
+            report = await self._freeze(entry, actor, Freeze(force, if_idle))
+            kernels.enter(entry, Phase.HANDING_OVER, "its variables are stored")
+            behind = await actor.call(HandOver(if_idle))
+            lost = f"hibernating lost {reasons.variables(report.skipped)}" if report.skipped else None
+            sleeping = replace(entry.record)
+            sleeping.hibernate(behind, lost if if_idle else None, kernels.records.snapshot_sizes(entry.id), time.time())
+            await self._write_ahead(sleeping)
+            story = f"Hibernated: {format_size(report.size)} saved{'; ' + lost if lost else ''}."
+            kernels.mark_hibernated(entry, sleeping, story)
+        await self._retire(actor)
+        return report
+
+    async def _wake(self, entry: Entry) -> None:
+        kernels, record = self._kernels, entry.record
+        await entry.changes.until(lambda: entry.phase in _AT_REST)
+        if entry.phase != Phase.HIBERNATED:
+            return
+        try:
+            async with self._changing(entry, Phase.WAKING, "a client needs it"):
+                if damage := kernels.records.snapshot_damage(record).get("variables"):
+                    raise RayKernelsError(
+                        f"Its saved variables are damaged: {damage}. Put that file back from a backup, or restart "
+                        "the kernel to go on without them."
+                    )
                 kernels.registry.charge(record, record.request.resources, kernels.config.quota(record.request))
-                async with self._assigned(record, record.request) as assigned:
+                async with kernels.assigned(entry, record.request, restoring=True) as assigned:
                     skipped = await self._restore(assigned)
                     lost = [record.lost] if record.lost else []
                     lost += [f"these did not come back: {reasons.variables(skipped)}"] if skipped else []
                     notice = f"The kernel was hibernated while idle, and {'; '.join(lost)}." if lost else None
-                    await self._take_over(record, assigned, notice, "Woke.", keep_snapshot=bool(skipped))
+                    kernels.enter(entry, Phase.HANDING_OVER, "its variables are loaded")
+                    await self._switch(entry, assigned, notice, "Woke.")
         except RayKernelsError as error:
-            record.behind = []
-            record.update(reason=None if record.state == State.hibernated else record.info.reason)
-            kernels.changed(record, f"Could not wake: {error}")
+            if entry.phase == Phase.DEAD:
+                raise
+            record.behind = []  # or each of those clients would wake it again, every few seconds
+            kernels.changed(entry, f"Could not wake: {error}")
             raise type(error)(f"The kernel could not wake, and stays hibernated. {error}") from None
-        finally:
-            if record.state == State.hibernated:
-                kernels.registry.refund(record)
+        if not skipped:
+            kernels.records.drop_snapshot(entry.id)
 
-    async def _take_over(
-        self, record: Record, assigned: Assigned, notice: str | None, story: str, keep_snapshot: bool = False
-    ) -> None:
-        # Recorded first: cells may run as soon as it takes over, and a new controller must know where.
-        kernels = self._kernels
-        self._check_alive(record)
-        kernels.release(record)
-        record.behind, record.lost = [], None
-        kernels.install(record, assigned)
-        await kernels.update_actor(record)
-        kernels.observe(assigned.actor.name, await assigned.actor.call(TakeOver(notice)), story)
-        if not keep_snapshot:
-            kernels.store.drop_snapshot(record.id)
+    @staticmethod
+    async def _restore(assigned: Assigned) -> dict[str, str]:
+        """Load the snapshot on a second actor. A death there is not the kernel's, which is still where it was."""
+        try:
+            return await assigned.actor.call(Restore())
+        except (ActorDied, KernelDied) as error:
+            why = f"Its actor died: {error.reason}." if isinstance(error, ActorDied) else error
+            raise RayKernelsError(
+                f"Its copy on {assigned.choice.node.host} did not start, and nothing has changed. {why} Try again."
+            ) from None
 
-    async def resize(self, record: Record, new: Request, *, force: bool) -> Report:
-        kernels = self._kernels
-        async with self._changing(record):
-            await kernels.placer.check_feasible(new)
-            old, quota = record.request.resources, kernels.config.quota(record.request)
-            # Until it is done, the namespace is charged the larger of the two.
-            larger = {name: max(old.get(name, 0), new.resources.get(name, 0)) for name in {**old, **new.resources}}
-            kernels.registry.charge(record, larger, quota)
-            try:
-                if record.state != State.hibernated and not await self._resize_here(record, new):
-                    return await self._move(record, new, force)
-                record.request = new
-                record.update(resources=new.resources)
-                kernels.changed(record, f"Resized in place to {format_resources(new.resources)}.")
-                return Report()
-            finally:
-                kernels.registry.refund(record)
-                if record.state not in (State.dead, State.hibernated):
-                    kernels.registry.charge(record, record.request.resources, Quota())
+    async def _switch(self, entry: Entry, assigned: Assigned, notice: str | None, story: str) -> None:
+        """Make the second actor the kernel's. Cells may run there at once, so the record is written first."""
+        kernels, record, new = self._kernels, entry.record, assigned.request
+        info = replace(assigned.status.info, owner=record.info.owner)
+        awake = replace(record, actor=assigned.actor.name, group=assigned.choice.group, info=info)
+        awake.wake(new, notice)
+        await self._write_ahead(awake)
+        record.wake(new, notice)
+        kernels.install(entry, assigned)
+        await take_over(kernels, entry, story)
 
-    async def _resize_here(self, record: Record, new: Request) -> bool:
-        placer, actor = self._kernels.placer, self._actor(record)
-        node = placer.capacity.nodes.get(record.info.node_id or "")
+    async def _resize(self, entry: Entry, op: ResizeKernel, resized: Callable[[Request], Request]) -> Report:
+        kernels, record = self._kernels, entry.record
+
+        def check_cancelled() -> None:
+            if op.token and op.token in entry.cancelled_resizes:
+                raise InvalidRequest("The resize was cancelled.")
+
+        await kernels.placer.check_feasible(resized(record.request))
+        await entry.changes.until(lambda: entry.phase in _AT_REST or op.token in entry.cancelled_resizes)
+        check_cancelled()
+        old, new = record.request.resources, resized(record.request)
+        changes = {"resources": new.resources, "label_selector": new.label_selector, "grant": new.grant}
+        story = f"Resized in place to {format_resources(new.resources)}."
+        # Until it is done, the namespace is charged the larger of the two sizes.
+        larger = {name: max(old.get(name, 0), new.resources.get(name, 0)) for name in {**old, **new.resources}}
+        if entry.phase == Phase.HIBERNATED:
+            kernels.registry.charge(record, larger, kernels.config.quota(record.request))
+            kernels.charge(entry)
+            await kernels.amend(entry, story, **changes)
+            await kernels.records.flush(entry.id)
+            return Report()
+        async with self._changing(entry, Phase.RESIZING, f"it is to have {format_resources(new.resources)}") as actor:
+            assert actor
+            kernels.registry.charge(record, larger, kernels.config.quota(record.request))
+            if not await self._resize_here(entry, actor, new):
+                return await self._move(entry, actor, replace(new, timeout=op.timeout), op, check_cancelled)
+            await kernels.amend(entry, story, **changes)
+            return Report()
+
+    async def _resize_here(self, entry: Entry, actor: Handle, new: Request) -> bool:
+        placer = self._kernels.placer
+        node = placer.capacity.nodes.get(entry.record.info.node_id or "")
         if not node or not node.suits(new.resources, new.label_selector) or not await actor.call(CanResizeHere(new)):
             return False
-        key = f"{record.id}-next"
+        key = f"{entry.id}-more"
         for refused in ((), (node.id,)):
-            more = shortfall(new.resources, node.held.get(record.id, {}))
-            if (choice := await placer.room([node], key, more, refused, sparing=record.id)) is None:
+            more = shortfall(new.resources, node.held.get(entry.id, {}))
+            if (choice := await placer.room([node], key, more, refused, sparing=entry.id)) is None:
                 break
-            placer.hold(node.id, key, more)
+            placer.account(node.id, key, more)
             try:
                 if await actor.call(ResizeHere(new, choice.from_batch)):
-                    placer.hold(node.id, record.id, new.resources)
+                    placer.account(node.id, entry.id, new.resources)
                     return True
             finally:
-                placer.hold(node.id, key, None)
+                placer.account(node.id, key, None)
         return False
 
-    async def _move(self, record: Record, new: Request, force: bool) -> Report:
-        old = self._actor(record)
-        async with self._assigned(record, new) as assigned, self._frozen(record, Freeze(force)) as report:
+    async def _move(
+        self, entry: Entry, old: Handle, new: Request, op: ResizeKernel, check_cancelled: Callable[[], None]
+    ) -> Report:
+        kernels = self._kernels
+
+        async def tell(reason: str) -> None:
+            with logs.ignoring(f"tell {old.name} why it waits", ActorDied, RayKernelsError):
+                await old.call(Waiting(op.token, reason))
+
+        def on_wait(reason: str) -> None:
+            check_cancelled()
+            if reason != entry.record.info.reason:
+                entry.tasks.spawn(tell(reason))
+
+        async with kernels.assigned(entry, new, restoring=True, on_wait=on_wait) as assigned:
+            host = assigned.choice.node.host
+            check_cancelled()
+            kernels.enter(entry, Phase.MOVING, f"{host} has room for it")
+            report = await self._freeze(entry, old, Freeze(op.force, resize=op.token))
             skipped = await self._restore(assigned)
-            if skipped and not force:
-                raise StateLoss(
-                    f"On {assigned.choice.node.host} these would not come back: {reasons.variables(skipped)}.", skipped
-                )
+            if skipped and not op.force:
+                lost = reasons.variables(skipped)
+                raise StateLoss(f"On {host} these would not come back: {lost}. {reasons.DELETE_OR_FORCE}", skipped)
+            kernels.enter(entry, Phase.HANDING_OVER, f"its variables are loaded on {host}")
             await old.call(HandOver())
             skipped = {**report.skipped, **skipped}
-            notice = f"The kernel moved to {assigned.choice.node.host}, with {format_resources(new.resources)}."
+            notice = f"The kernel moved to {host}, with {format_resources(new.resources)}."
             notice += f" It lost {reasons.variables(skipped)}." if skipped else ""
-            record.request = new
             try:
-                await self._take_over(record, assigned, notice, f"Moved, with {format_resources(new.resources)}.")
+                await self._switch(entry, assigned, notice, f"Moved, with {format_resources(new.resources)}.")
+                kernels.records.drop_snapshot(entry.id)
             finally:
-                await self._retire(old)
-            saved = tuple(name for name in report.saved if name not in skipped)
-            return replace(report, saved=saved, skipped=skipped, moved=True)
+                if assigned.installed:
+                    await self._retire(old)
+        saved = tuple(name for name in report.saved if name not in skipped)
+        return replace(report, saved=saved, skipped=skipped, moved=True)

@@ -1,4 +1,4 @@
-"""Finds each request a node, making room where it must, and seats the kernel on an actor there."""
+"""Finds each request a node, making room where it must, and assigns the kernel to an actor there."""
 
 from __future__ import annotations
 
@@ -8,37 +8,37 @@ import time
 import uuid
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import ray
-from ray.exceptions import RayError
-from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
+from msgspec.structs import replace
 
 from ...config import Config
 from ...errors import KernelDied, StartTimeout
 from ...model import ISOLATED, KernelInfo, Request, Resources
-from ...net.rpc import spawn
-from ...net.tasks import within
+from ...net.retry import Backoff
+from ...net.rpc import ActorDied
+from ...net.tasks import TaskGroup, within
 from ...policy import admission, capacity, queue
 from ...policy.admission import covers
 from ...policy.capacity import Capacity, Node, shortfall
 from ...policy.queue import FairQueue, Ticket
 from ...units import format_duration, format_resources
 from ...wire.service import Assignment, Claim, Status
-from .. import service
-from ..actors import Handle
-from ..environments import environment_of
-from ..kernel.reservation import remove_group
-from ..private import autoscaler, core
+from ..handles import Handle
+from .environments import environment_of
 from .pool import Pool
-from .preemptible import Offers
+from .preemptible import PreemptibleCapacity
+
+if TYPE_CHECKING:
+    from ..backend import Backend
+    from ..groups import Group
 
 log = logging.getLogger(__name__)
 GROUP_PREFIX = "raykernels-waiting-"
 MAX_GROUPS = 64
-"""Of one shape: enough to show the autoscaler a demand."""
+"""How many waiting requests of one shape get a placement group. That is enough to show the autoscaler a demand."""
 ASK_AT_MOST = 8
-"""Nodes that are asked at once to make room."""
+"""How many nodes are asked at once to make room."""
 RETRY_EVERY = 0.25
 SLOW = 10
 """A start that has its node and takes longer than this says so."""
@@ -51,11 +51,17 @@ class NodeChoice(NamedTuple):
     split: bool = False
 
 
-class Assigned(NamedTuple):
+@dataclass
+class Assigned:
+    """An actor that holds a request's resources. Until it is `installed` as the kernel's, they count under `key`."""
+
+    key: str
+    request: Request
     actor: Handle
     status: Status
     choice: NodeChoice
     waited: float
+    installed: bool = False
 
 
 @dataclass(eq=False)
@@ -70,59 +76,39 @@ class _Waiter:
     """Nodes where Ray has just refused what seemed free."""
 
 
-class _Group(NamedTuple):
-    name: str
-    group: PlacementGroup
-    ready: asyncio.Future[Any]
-
-
 class Placer:
     def __init__(
         self,
+        backend: Backend,
         config: Callable[[], Config],
         pool: Pool,
         describe: Callable[[Node], Awaitable[list[KernelInfo]]],
         park: Callable[[KernelInfo], Awaitable[None]],
+        tasks: TaskGroup,
     ) -> None:
+        self._backend, self._tasks = backend, tasks
         self._config, self._pool, self._describe, self._park = config, pool, describe, park
         self.capacity, self.queue = Capacity(), FairQueue()
         self.growth: Sequence[admission.Shape] | None = []
         self._waiters: dict[Ticket, _Waiter] = {}
-        self._groups: dict[queue.Shape, list[_Group]] = {}
+        self._groups: dict[queue.Shape, list[Group]] = {}
         self._splitting: dict[str, set[str]] = {}
-        """What kernels are letting go of for a moment. No waiting group may be there to take it."""
-        self._offers = Offers(pool)
+        """Resources that kernels free for a moment as they split a group. No waiting group may take them."""
+        self._preemptible = PreemptibleCapacity(pool, tasks)
         self._poked = asyncio.Event()
-        spawn(self._pump())
+        tasks.spawn(self._pump())
 
     @property
     def autoscaling(self) -> bool:
         return self.growth != []
 
     async def survey(self) -> None:
-        def look() -> tuple[list[Node], Sequence[admission.Shape] | None]:
-            free, draining = core.free_resources(), core.draining_nodes()
-            nodes = [
-                Node(
-                    (node_id := node["NodeID"]),
-                    dict(node["Resources"]),
-                    dict(node.get("Labels") or {}),
-                    node["NodeManagerHostname"],
-                    service.HEAD in node["Resources"],
-                    node_id in draining,
-                    free.get(node_id, {}),
-                )
-                for node in ray.nodes()
-                if node["Alive"]
-            ]
-            return nodes, autoscaler.node_types()
-
-        nodes, self.growth = await asyncio.to_thread(look)
+        nodes, self.growth = await asyncio.to_thread(self._backend.survey)
         self.capacity.observe(nodes)
-        self._offers.tend(self.capacity.nodes.values() if self._config().preemption.enabled else ())
+        self._preemptible.tend(self.capacity.nodes.values() if self._config().preemption.enabled else ())
 
     def _recount(self) -> None:
-        for node_id, free in core.free_resources().items():
+        for node_id, free in self._backend.free_resources().items():
             if node := self.capacity.nodes.get(node_id):
                 node.free = free
 
@@ -134,67 +120,76 @@ class Placer:
     def _suitable(self, want: Resources, selector: dict[str, str]) -> list[Node]:
         return [node for node in self.capacity.nodes.values() if node.suits(want, selector)]
 
-    def hold(self, node_id: str | None, key: str, resources: Resources | None) -> None:
-        self.capacity.hold(node_id, key, resources, time.time())
+    def account(self, node_id: str | None, key: str, resources: Resources | None) -> None:
+        self.capacity.account(node_id, key, resources, time.time())
         if self._waiters:
             self._poked.set()
 
-    async def assignment(
-        self,
-        key: str,
-        request: Request,
-        assignment: Callable[[Node], Assignment],
-        say: Callable[[str], None],
-        *,
-        restoring: bool,
+    async def assign(
+        self, key: str, assignment: Assignment, say: Callable[[str], None], *, restoring: bool
     ) -> Assigned:
-        """An actor that holds the request's resources, which are counted under `key`."""
-        began, crashes, environment = time.time(), 0, environment_of(request)
+        """Wait for a node, and claim an actor on it. `say` is told again and again what for, and may raise."""
+        request, began, crashes = assignment.request, time.time(), 0
         waiter = _Waiter(Ticket(key, request.namespace, request.resources, request.label_selector, began), say)
+        backoff = Backoff(f"take resources from batch work for {key}", RETRY_EVERY, 2 * RETRY_EVERY)
         while True:
             choice = await self._wait(waiter, request, began + request.timeout)
-            waited, spare, status = time.time() - began, None, None
-            slow = asyncio.get_running_loop().call_later(SLOW, say, f"Preparing its environment on {choice.node.host}.")
+            node, waited, claimed = choice.node, time.time() - began, None
             try:
-                preparing = asyncio.ensure_future(self._pool.template(choice.node.id, environment))
-                preparing.add_done_callback(lambda task: task.cancelled() or task.exception())
-                spare = await self._pool.spare(choice.node.id, environment)
-                template = await asyncio.shield(preparing)
-                claimed, spare = spare, None
-                try:
-                    status = await claimed.call(
-                        Claim(
-                            assignment(choice.node), template, choice.from_batch, choice.group, restoring, choice.split
-                        )
-                    )
-                except BaseException:
-                    claimed.kill()
-                    raise
-                if status:
-                    choice.node.draining |= request.isolation == "node"
-                    return Assigned(claimed, status, choice, waited)
-                spare = claimed
-            except RayError as error:
+                claimed = await self._claim(choice, assignment, say, restoring)
+            except ActorDied as error:
+                log.warning("A kernel actor on %s died as it was claimed: %s", node.host, error.reason)
                 if (crashes := crashes + 1) > 4:
-                    raise KernelDied(f"No kernel actor could start on {choice.node.host}: {error}") from None
+                    raise KernelDied(f"No kernel actor could start on {node.host}: {error}") from None
                 await self.survey()
             finally:
-                slow.cancel()
                 if self._splitting.pop(key, None):
                     self._poked.set()
-                if spare:
-                    self._pool.give_back(choice.node.id, spare)
-                if not status:
+                if claimed is None:
                     self._let_go(key, choice)
-            waiter.refused[choice.node.id] = time.time()
-            if choice.from_batch:
-                await asyncio.sleep(RETRY_EVERY)
+            if claimed:
+                node.draining |= request.isolation == "node"
+                return Assigned(key, request, *claimed, choice, waited)
+            log.info("The request %s did not get what seemed free on %s, and is placed again.", key, node.host)
+            waiter.refused[node.id] = time.time()
+            if choice.from_batch:  # asking batch work again at once would get the same answer
+                await backoff.wait("Ray refused")
                 waiter.passed_over = True
+
+    async def _claim(
+        self, choice: NodeChoice, assignment: Assignment, say: Callable[[str], None], restoring: bool
+    ) -> tuple[Handle, Status] | None:
+        """Give the kernel to a spare on the chosen node. None means that Ray refused it the resources."""
+        node, environment = choice.node, environment_of(assignment.request)
+        preparing = self._tasks.spawn(self._pool.template(node.id, environment))
+        spare = await self._pool.spare(node.id, environment)
+        try:
+            timeout: float = SLOW
+            while not preparing.done() and not (await asyncio.wait([preparing], timeout=timeout))[0]:
+                say(f"Preparing its environment on {node.host}.")
+                timeout = RETRY_EVERY
+            template = preparing.result()
+        except BaseException:
+            self._pool.give_back(node.id, spare)
+            raise
+        info = replace(assignment.info, node_id=node.id, host=node.host)
+        assignment = replace(assignment, info=info, group=choice.group)
+        try:
+            status = await spare.call(
+                Claim(assignment, template, choice.from_batch, choice.group, restoring, choice.split)
+            )
+        except BaseException:
+            spare.kill()
+            raise
+        if status is None:
+            self._pool.give_back(node.id, spare)
+            return None
+        return spare, status
 
     def _let_go(self, key: str, choice: NodeChoice) -> None:
         self._splitting.pop(key, None)
-        self.hold(choice.node.id, key, None)
-        remove_group(choice.group)
+        self.account(choice.node.id, key, None)
+        self._backend.remove_group(choice.group)
 
     async def _wait(self, waiter: _Waiter, request: Request, deadline: float) -> NodeChoice:
         ticket, waiter.choice = waiter.ticket, None
@@ -265,7 +260,7 @@ class Placer:
             choice = self._landed(ticket, nodes) or await self.room(nodes, ticket.kernel, ticket.want, refused)
             if choice and self._waiters.pop(ticket, None):
                 self.queue.remove(ticket)
-                self.capacity.hold(choice.node.id, ticket.kernel, ticket.want, time.time())
+                self.capacity.account(choice.node.id, ticket.kernel, ticket.want, time.time())
                 scarce = ticket.want.keys() - {"CPU", "memory", ISOLATED}
                 if choice.group and scarce and "CPU" in ticket.want and not waiter.has_split:
                     choice, waiter.has_split, self._splitting[ticket.kernel] = choice._replace(split=True), True, scarce
@@ -277,9 +272,9 @@ class Placer:
     async def room(
         self, nodes: list[Node], key: str, want: Resources, refused: Collection[str] = (), sparing: str = ""
     ) -> NodeChoice | None:
-        """In order: what is free, what idle kernels give up, and what batch work yields.
+        """Choose a node for `want`. It tries what is free, then parking idle kernels, then what batch work yields.
 
-        The caller must `hold` the answer before it awaits anything.
+        The caller must `account` for the answer before it awaits anything.
         """
 
         def free(among: Iterable[Node]) -> NodeChoice | None:
@@ -310,40 +305,41 @@ class Placer:
                 if idle := next(
                     filter(None, (capacity.to_park(node, cpus, kernels, time.time()) for cpus in lack)), []
                 ):
+                    log.info("Idle kernels on %s are parked, to make room for %s.", node.host, key)
                     await asyncio.gather(*map(self._park, idle))
                     if choice := free([node] if node in trusted else []):
                         return choice
         if self._config().preemption.enabled:
             able = [node for node in nodes if fits(node, want)][:ASK_AT_MOST]
-            if lender := next((node for node in able if self._offers.lends(node, want)), None):
+            if lender := next((node for node in able if self._preemptible.lends(node, want)), None):
                 return NodeChoice(lender, from_batch=True)
-            offers = await asyncio.gather(*map(self._offers.renew, able))
-            for node, offer in zip(able, offers, strict=True):
-                yields = offer.cpus or offer.evictable
-                if yields and fits(node, want) and capacity.can_make_room(node, want, offer.cpus, offer.evictable):
+            answers = await asyncio.gather(*map(self._preemptible.renew, able))
+            for node, batch in zip(able, answers, strict=True):
+                yields = batch.cpus or batch.evictable
+                if yields and fits(node, want) and capacity.can_make_room(node, want, batch.cpus, batch.evictable):
                     return NodeChoice(node, from_batch=True)
         return None
 
     def _landed(self, ticket: Ticket, nodes: list[Node]) -> NodeChoice | None:
-        """A waiting group that Ray has granted. It goes to whoever's turn it is, not to whom it was made for."""
+        """Take a waiting group that Ray has granted. It goes to whoever's turn it is, not to whom it was made for."""
         groups = self._groups.get(ticket.shape, [])
         for landed in [group for group in groups if group.ready.done()]:
-            node_id = placement_group_table(landed.group)["bundles_to_node_id"].get(0)
+            node_id = landed.node_id()
             if node_id and node_id not in self.capacity.nodes:
                 continue  # a new node, which the next survey brings
             groups.remove(landed)
-            node = self.capacity.nodes.get(node_id)
+            node = self.capacity.nodes.get(node_id or "")
             if node and node in nodes and covers(node.left_for(ticket.kernel, time.time()), ticket.want):
                 return NodeChoice(node, group=landed.name)
-            remove_placement_group(landed.group)
+            landed.remove()
         return None
 
     def _tend_groups(self) -> None:
-        """One unpinned group for each waiting request: that is what Ray's scheduler and autoscaler can see."""
+        """Keep one unpinned group for each waiting request, since that is what Ray's scheduler and autoscaler see."""
         now = time.time()
         fronts = self.queue.fronts(now)
         wanted = {ticket.shape: ticket for ticket in fronts if ticket.want}
-        for shape in {*wanted, *self._groups}:
+        for shape in list({**wanted, **self._groups}):
             groups, ticket = self._groups.setdefault(shape, []), wanted.get(shape)
             count = min(self.queue.count(shape), MAX_GROUPS) if ticket else 0
             if ticket and not self.autoscaling and queue.overdue_before(ticket, fronts, now):
@@ -352,13 +348,10 @@ class Placer:
                 count = min(count, sum(group.ready.done() for group in groups))
                 groups.sort(key=lambda group: not group.ready.done())
             while len(groups) > count:
-                remove_placement_group(groups.pop().group)
+                groups.pop().remove()
             while ticket and len(groups) < count:
                 name = f"{GROUP_PREFIX}{ticket.kernel}-{uuid.uuid4().hex[:6]}"
-                selector = [ticket.selector] if ticket.selector else None
-                group = placement_group([ticket.want], name=name, lifetime="detached", bundle_label_selector=selector)
-                ready = asyncio.wrap_future(group.ready().future())
-                ready.add_done_callback(lambda future: None if future.exception() else self._poked.set())
-                groups.append(_Group(name, group, ready))
+                groups.append(self._backend.create_group(name, ticket.want, ticket.selector, detached=True))
+                groups[-1].ready.add_done_callback(lambda ready: None if ready.exception() else self._poked.set())
             if not groups:
                 del self._groups[shape]

@@ -3,39 +3,42 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
+import logging
 import time
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import ray
-from ray.exceptions import RayError, RuntimeEnvSetupError
-
+from ... import logs
 from ...config import Config
 from ...errors import InvalidRequest, RayKernelsError
-from ...net.rpc import spawn
-from ...wire.service import Expect, Join, Prepare, StandBy, WhereIsRelay
-from .. import actors, environments
-from ..actors import Handle
-from ..environments import Environment
-from ..kernel.actor import KernelActor
-from ..preemption.preemptor import Preemptor
+from ...net.retry import Backoff
+from ...net.rpc import ActorDied
+from ...net.tasks import TaskGroup
+from ...wire.calls import encode
+from ...wire.service import Configure, Expect, Join, Prepare, StandBy, WhereIsRelay
+from ..handles import BadRuntimeEnv, Handle
+from ..preemption_ops import MeasurePreemptible
 from ..store import Store
-from ..template.actor import TemplateActor
+from .environments import Environment
+
+if TYPE_CHECKING:
+    from ..backend import Backend
+
+log = logging.getLogger(__name__)
 
 REFILL_DELAY = 0.3
 """A new spare takes a second of CPU, so it waits for the first cell of the kernel that it replaces."""
 AT_ONCE = 2
-"""Spares that may be starting on one node."""
+"""How many spares may be starting on one node."""
 
 
 @dataclass
 class _Node:
     spares: list[Handle] = field(default_factory=list)
-    starting: set[asyncio.Task[None]] = field(default_factory=set)
+    starting: dict[str, asyncio.Task[Exception | None]] = field(default_factory=dict)
     standing_by: dict[Handle, str] = field(default_factory=dict)
     """The key of the template whose prewarmed kernel a spare holds."""
     last_key: str = ""
@@ -43,16 +46,17 @@ class _Node:
     taken_at: float = 0
     templates: dict[str, asyncio.Task[tuple[Handle, str]]] = field(default_factory=dict)
     used_at: dict[str, float] = field(default_factory=dict)
-    preemptor: Any = None
+    preemptor: Handle | None = None
     warmed: bool = False
 
 
 class Pool:
-    def __init__(self, config: Callable[[], Config], build: str, store: Store) -> None:
-        self._config, self._build, self._store = config, build, store
+    def __init__(
+        self, backend: Backend, config: Callable[[], Config], build: str, store: Store, tasks: TaskGroup
+    ) -> None:
+        self._backend, self._config, self._build, self._store, self._tasks = backend, config, build, store, tasks
         self._nodes: defaultdict[str, _Node] = defaultdict(_Node)
         self._warm: Collection[str] = ()
-        self._relay = actors.Lasting(actors.RELAY)
 
     def spare_counts(self) -> dict[str, int]:
         return {node_id: len(node.spares) for node_id, node in self._nodes.items()}
@@ -64,22 +68,24 @@ class Pool:
         return environment.key(self._build, self._config())
 
     async def spare(self, node_id: str, environment: Environment) -> Handle:
-        """Raises RayError if the node cannot start one."""
+        """Take a spare, waiting for one to start if need be. Raises `ActorDied` if the node cannot start one."""
         node = self._nodes[node_id]
         node.waiting += 1
         try:
             while not node.spares:
                 if len(node.starting) < node.waiting:
                     self._start_spare(node_id)
-                done, _ = await asyncio.wait(node.starting, return_when=asyncio.FIRST_COMPLETED)
+                done, _ = await asyncio.wait(node.starting.values(), return_when=asyncio.FIRST_COMPLETED)
                 for task in done:
-                    task.result()
+                    if failure := task.result():
+                        raise failure
         finally:
             node.waiting -= 1
         node.taken_at = time.monotonic()
         asyncio.get_running_loop().call_later(REFILL_DELAY + 0.01, self._refill, node_id)
         node.last_key = self.key(environment)
-        node.spares.remove(spare := max(node.spares, key=lambda spare: node.standing_by.get(spare) == node.last_key))
+        spare = max(node.spares, key=lambda spare: node.standing_by.get(spare) == node.last_key)
+        node.spares.remove(spare)
         node.standing_by.pop(spare, None)
         return spare
 
@@ -87,23 +93,25 @@ class Pool:
         self._nodes[node_id].spares.insert(0, spare)
 
     def _start_spare(self, node_id: str) -> None:
-        async def start() -> None:
-            name = f"kernel-{uuid.uuid4().hex[:12]}"
+        async def start() -> Exception | None:
+            spare = None
             try:
-                spare = Handle(name, await asyncio.to_thread(actors.create, KernelActor, name, node_id, name))
-                try:
-                    await spare.call(Join(await self._relay.call(WhereIsRelay(actor=True))))
-                except RayKernelsError:
+                spare = await self._backend.create_actor(name, node_id, name)
+                await spare.call(Join(await self._backend.relay.call(WhereIsRelay(actor=True))))
+            except (ActorDied, RayKernelsError) as error:
+                log.warning("The spare %s did not start: %s", name, error)
+                if spare:
                     spare.kill()
-                    raise
+                return error
             finally:
-                node.starting.discard(task)
+                del node.starting[name]
             node.spares.append(spare)
-            spawn(watch(spare))
+            self._tasks.spawn(watch(spare))
             self._refill(node_id)
+            return None
 
         async def watch(spare: Handle) -> None:
-            with contextlib.suppress(RayError, RayKernelsError):
+            with logs.ignoring(f"have the spare {name} stand by", ActorDied, RayKernelsError):
                 if spare in node.spares and node_id in self._warm and not node.waiting:
                     await self._stand_by(node_id, spare)
             await spare.death()
@@ -111,12 +119,11 @@ class Pool:
             if spare in node.spares:
                 node.spares.remove(spare)
 
-        node = self._nodes[node_id]
-        node.starting.add(task := asyncio.ensure_future(start()))
-        task.add_done_callback(lambda task: task.cancelled() or task.exception())
+        node, name = self._nodes[node_id], f"kernel-{uuid.uuid4().hex[:12]}"
+        node.starting[name] = self._tasks.spawn(start())
 
     async def _stand_by(self, node_id: str, spare: Handle) -> None:
-        """For another kernel like the last."""
+        """Have a spare connect to a prewarmed kernel of the kind that was last asked for on its node."""
         node = self._nodes[node_id]
         if (task := node.templates.get(key := node.last_key)) and task.done() and not task.exception():
             socket = task.result()[1]
@@ -132,15 +139,15 @@ class Pool:
                 self._start_spare(node_id)
 
     async def template(self, node_id: str, environment: Environment, *, check: bool = False) -> str:
-        """The socket of a fork server. With `check`, the one that we know of is not taken on trust."""
+        """The socket of the environment's fork server, started if need be. `check` makes sure that it still runs."""
         node, key = self._nodes[node_id], self.key(environment)
         node.used_at[key] = time.monotonic()
         task = node.templates.get(key)
         if task is None or (task.done() and (check or task.exception())):
-            task = node.templates[key] = asyncio.ensure_future(self._start_template(node_id, key, environment))
+            task = node.templates[key] = self._tasks.spawn(self._start_template(node_id, key, environment))
         template, socket = await asyncio.shield(task)
         if node.waiting and not self._config().pool.spares:  # so the fork takes place while Ray starts the actor
-            with contextlib.suppress(RayError, RayKernelsError):
+            with logs.ignoring(f"tell {template.name} of a kernel on its way", ActorDied, RayKernelsError):
                 await template.call(Expect())
         return socket
 
@@ -149,55 +156,56 @@ class Pool:
         return Prepare(min(self._config().pool.spares, 2))
 
     async def _start_template(self, node_id: str, key: str, environment: Environment) -> tuple[Handle, str]:
-        def create() -> Handle:
-            environments.offer_packages(environment.runtime_env, self._store)
-            options = {"runtime_env": environments.compose(environment.runtime_env)} if environment.runtime_env else {}
-            try:
-                return Handle(
-                    name, actors.create(TemplateActor, name, node_id, *environment.arguments(config), **options)
-                )
-            except (ValueError, TypeError) as error:
-                raise InvalidRequest(f"The runtime_env is not valid: {error}") from None
-
-        name, config = f"template-{node_id}-{key}", self._config()
-        for last_try in (False, True):
-            template = await asyncio.to_thread(create)
+        async def start() -> tuple[Handle, str]:
+            arguments = environment.arguments(self._config())
+            template = await self._backend.create_actor(name, node_id, *arguments, runtime_env=environment.runtime_env)
             try:
                 return template, await template.call(self._preparation())
-            except (RayError, RayKernelsError) as error:
+            except BadRuntimeEnv as error:
                 template.kill()
-                if isinstance(error, RuntimeEnvSetupError):
-                    raise InvalidRequest(f"The runtime_env could not be set up: {_gist(str(error))}") from None
-                if last_try and environment.runtime_env and isinstance(error, RayError):
-                    raise InvalidRequest(f"No worker could start in this runtime_env: {_gist(str(error))}") from None
-                if last_try or isinstance(error, RayKernelsError):
-                    raise
-                await asyncio.sleep(0.2)  # we may have found a dying one by its name
-        raise AssertionError
+                raise InvalidRequest(f"The runtime_env could not be set up: {_gist(str(error))}") from None
+            except (ActorDied, RayKernelsError):
+                template.kill()
+                raise
 
-    async def preemptor(self, node_id: str, *, anew: bool = False) -> Any:
+        name = f"template-{node_id}-{key}"
+        await asyncio.to_thread(self._upload_packages, environment.runtime_env)
+        try:  # twice, since we may find a dying one by its name
+            return await Backoff(f"start {name}", 0.4, tries=2).retry(start, ActorDied)
+        except ActorDied as error:
+            if environment.runtime_env:
+                raise InvalidRequest(f"No worker could start in this runtime_env: {_gist(str(error))}") from None
+            raise
+
+    def _upload_packages(self, runtime_env: dict[str, Any]) -> None:
+        """Give Ray the folders of a runtime_env that a client has sent over the link."""
+        for uri in [runtime_env.get("working_dir", ""), *runtime_env.get("py_modules", [])]:
+            if uri.startswith("gcs://") and (file := self._store.blob(f"packages/{uri[len('gcs://') :]}")).exists():
+                with logs.ignoring(f"note that {file} is in use", OSError):
+                    file.touch()
+                self._backend.offer_package(uri, file.read_bytes())
+
+    async def preemptor(self, node_id: str, *, anew: bool = False) -> Handle:
         node = self._nodes[node_id]
         if node.preemptor is None or anew:
-            settings = self._config().preemption
-            node.preemptor = await asyncio.to_thread(
-                actors.create, Preemptor, f"preemptor-{node_id}", node_id, settings
-            )
+            settings = encode(self._config().preemption)
+            node.preemptor = await self._backend.create_actor(f"preemptor-{node_id}", node_id, settings)
         return node.preemptor
 
     async def reconfigure(self) -> None:
-        for node in self._nodes.values():
+        for node in list(self._nodes.values()):
             node.warmed = False
             if node.preemptor:
-                with contextlib.suppress(RayError):
-                    await node.preemptor.configure.remote(self._config().preemption)
+                with logs.ignoring(f"configure {node.preemptor.name}", ActorDied):
+                    await node.preemptor.call(Configure(self._config()))
             for task in list(node.templates.values()):
                 if task.done() and not task.exception():
-                    with contextlib.suppress(RayError, RayKernelsError):
+                    with logs.ignoring("configure a template", ActorDied, RayKernelsError):
                         await task.result()[0].call(self._preparation())
 
-    def adopt(self, name: str, actor: Any) -> None:
-        """A template or preemptor that an earlier controller started."""
-        kind, node_id, *key = name.split("-")
+    def adopt(self, actor: Handle) -> None:
+        """Take on a template or a preemptor that an earlier controller started."""
+        kind, node_id, *key = actor.name.split("-")
         if kind == "preemptor":
             self._nodes[node_id].preemptor = actor
         else:
@@ -207,14 +215,14 @@ class Pool:
         """Fill the `warm` nodes, and clear the others. `in_use` has the template keys of each node's kernels."""
         self._warm, config, now = warm, self._config(), time.monotonic()
         plain = self.key(Environment())
-        for node_id in {*warm, *self._nodes}:
+        for node_id in sorted({*warm, *self._nodes}):
             node, needed = self._nodes[node_id], in_use.get(node_id)
             cold = node_id not in warm and needed is None and not node.waiting
             if node_id in warm:
                 self._refill(node_id)
                 if not node.warmed:
                     node.warmed = True
-                    spawn(self._warm_up(node_id))
+                    self._tasks.spawn(self._warm_up(node_id))
             while len(node.spares) > (config.pool.spares if node_id in warm else 0) and not node.waiting:
                 node.spares.pop().kill()
             for key, used_at in list(node.used_at.items()):
@@ -224,24 +232,29 @@ class Pool:
                 elif cold or (key != plain and now > used_at + config.pool.linger):
                     node.templates.pop(key, None)
                     del node.used_at[key]
-                    actors.kill(f"template-{node_id}-{key}")
+                    self._tasks.spawn(self._stop_template(f"template-{node_id}-{key}"))
                     for spare in [spare for spare in node.spares if node.standing_by.get(spare) == key]:
                         node.spares.remove(spare)
                         spare.kill()
             if cold and not node.starting and not node.used_at:
                 if node.preemptor:
-                    ray.kill(node.preemptor)
+                    node.preemptor.kill()
                 del self._nodes[node_id]
 
+    async def _stop_template(self, name: str) -> None:
+        log.info("The template %s is stopped, since no kernel has used it lately.", name)
+        if template := await self._backend.find_actor(name):
+            template.kill()
+
     async def _warm_up(self, node_id: str) -> None:
-        with contextlib.suppress(RayError):
+        with logs.ignoring(f"warm up the node {node_id}", ActorDied):
             await self.template(node_id, Environment())
             if self._config().preemption.enabled:
-                await (await self.preemptor(node_id)).offer.remote()
+                await (await self.preemptor(node_id)).call(MeasurePreemptible())
 
     async def filled(self) -> None:
         await asyncio.gather(*map(self._warm_up, self._warm))
-        while starting := [task for node in self._nodes.values() for task in node.starting]:
+        while starting := [task for node in self._nodes.values() for task in node.starting.values()]:
             await asyncio.wait(starting)
 
 

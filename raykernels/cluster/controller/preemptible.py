@@ -3,46 +3,47 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Iterable
 
-from ray.exceptions import RayError
-
+from ... import logs
+from ...errors import RayKernelsError
 from ...model import Resources
-from ...net.rpc import spawn
+from ...net.rpc import ActorDied
+from ...net.tasks import TaskGroup, limited
 from ...policy import capacity
 from ...policy.capacity import Node
-from ..preemption.preemptor import Offer
+from ..preemption_ops import MeasurePreemptible, Preemptible
 from .pool import Pool
 
 RENEW_AFTER, GOOD_FOR = 1.5, 2.5
 """Asking takes longer than the rest of a start, so the nodes that would be asked are asked ahead."""
 
 
-class Offers:
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
-        self._heard: dict[str, tuple[Offer, float]] = {}
-        self._renewing: dict[str, asyncio.Task[Offer]] = {}
+class PreemptibleCapacity:
+    def __init__(self, pool: Pool, tasks: TaskGroup) -> None:
+        self._pool, self._tasks = pool, tasks
+        self._heard: dict[str, tuple[Preemptible, float]] = {}
+        self._renewing: dict[str, asyncio.Task[Preemptible]] = {}
 
-    def _last(self, node: Node) -> tuple[Offer, float]:
-        offer, at = self._heard.get(node.id, (Offer(), float("-inf")))
-        return offer, time.monotonic() - at
+    def _last(self, node: Node) -> tuple[Preemptible, float]:
+        answer, at = self._heard.get(node.id, (Preemptible(), float("-inf")))
+        return answer, time.monotonic() - at
 
     def lends(self, node: Node, want: Resources) -> bool:
         """Whether it is already known that borrowing makes room. An eviction is never decided on old news."""
-        offer, age = self._last(node)
-        return age < GOOD_FOR and offer.cpus > 0 and capacity.can_make_room(node, want, offer.cpus, {})
+        answer, age = self._last(node)
+        return age < GOOD_FOR and answer.cpus > 0 and capacity.can_make_room(node, want, answer.cpus, {})
 
-    async def renew(self, node: Node) -> Offer:
-        offer, asked = Offer(), time.monotonic()
-        for anew in (False, True):
-            with contextlib.suppress(RayError, asyncio.TimeoutError):
-                offer = await asyncio.wait_for((await self._pool.preemptor(node.id, anew=anew)).offer.remote(), 10)
+    async def renew(self, node: Node) -> Preemptible:
+        answer, asked = Preemptible(), time.monotonic()
+        for anew in (False, True):  # the preemptor that we know of may have died
+            with logs.ignoring(f"ask the preemptor on {node.host}", ActorDied, RayKernelsError, asyncio.TimeoutError):
+                preemptor = await self._pool.preemptor(node.id, anew=anew)
+                answer = await limited(10, preemptor.call(MeasurePreemptible()))
                 break
-        self._heard[node.id] = offer, asked
-        return offer
+        self._heard[node.id] = answer, asked
+        return answer
 
     def tend(self, nodes: Iterable[Node]) -> None:
         full = {node.id: node for node in nodes if self._pool.is_warm(node.id) and capacity.filled_by_batch(node)}
@@ -50,4 +51,4 @@ class Offers:
         self._renewing = {key: task for key, task in self._renewing.items() if not task.done()}
         for node in full.values():
             if node.id not in self._renewing and self._last(node)[1] > RENEW_AFTER:
-                self._renewing[node.id] = spawn(self.renew(node))
+                self._renewing[node.id] = self._tasks.spawn(self.renew(node))

@@ -3,47 +3,63 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import re
 import time
 
 from msgspec.structs import replace
-from ray.exceptions import RayError
 
-from ...errors import AccessDenied, InvalidRequest, KernelNotFound, QuotaExceeded
-from ...model import Grant, KernelInfo, Report, Request, State
-from ...net.rpc import handler
+from ... import logs
+from ...config import Config
+from ...errors import AccessDenied, InvalidRequest, KernelDied, KernelNotFound, QuotaExceeded, RayKernelsError
+from ...model import Grant, KernelInfo, Report, Request, Resources, State
+from ...net.rpc import ActorDied, handler
 from ...policy import admission, credentials
+from ...policy.lifecycle import ControllerPhase as Phase
 from ...policy.registry import Record
 from ...units import parse_duration
 from ...wire import ops as public
-from ...wire.calls import decode
+from ...wire.calls import ProtocolError, decode
 from ...wire.ops import Cell, Connect, Connected
 from ...wire.service import End, HolderExited, Principal
 from ...wire.users import Kind, Offer
-from .. import environments
-from .kernels import Kernels
+from .entry import Entry
+from .kernels import ANSWER_WITHIN, Kernels
 from .moves import Moves
 
+MAX_STOPPED = 1000
 POLL = 3
 """How long `Connect` waits for news."""
 
 
 def _check_durations(**given: float) -> None:
-    """Our own clients have checked. One NaN from another would upset the timers of everybody's kernels."""
+    """Our own clients check these too, but one NaN from another client would upset the timers of every kernel."""
     for name, seconds in given.items():
         parse_duration(seconds, name)
+
+
+def resized(
+    old: Request, resources: Resources, selector: dict[str, str] | None, grant: Grant | None, config: Config
+) -> Request:
+    """The request after a resize, by the administrator or by a user who has `grant`."""
+    if grant is None:
+        return admission.resized(old, resources, selector, config)
+    new = credentials.resized(old, resources, selector, grant, config)
+    return replace(new, grant=replace(grant, credential=(old.grant or grant).credential))  # the owner stays
 
 
 class Requests:
     def __init__(self, kernels: Kernels, moves: Moves) -> None:
         self._kernels, self._moves = kernels, moves
+        self._stopped: dict[tuple[str | None, str], int] = {}
+        """The incarnation of each kernel that was stopped before the request to create it had arrived."""
 
-    def _record(self, kernel: str, principal: Principal) -> Record:
-        record = self._kernels.registry.records.get(kernel)
-        if record is None or principal.namespace not in (None, record.info.namespace):
+    def _entry(self, kernel: str, principal: Principal) -> Entry:
+        entry = self._kernels.entries.get(kernel)
+        if entry is None and (damage := self._kernels.records.damaged.get(kernel)):
+            raise KernelDied(f"The cluster has lost track of the kernel. {damage} Start another.")
+        if entry is None or principal.namespace not in (None, entry.record.info.namespace):
             raise KernelNotFound(f"The cluster knows no kernel {kernel[:64]!r}. It may have been restarted since.")
-        return record
+        return entry
 
     @staticmethod
     def _check_namespace(namespace: str, principal: Principal) -> None:
@@ -52,38 +68,52 @@ class Requests:
 
     @handler
     async def connect(self, op: Connect, principal: Principal) -> Connected:
-        kernels = self._kernels
-        known = self._record(op.id, principal) if op.id in kernels.registry.records else None
-        if op.request and known and known.incarnation < op.incarnation:
-            await kernels.refresh(known)  # its client may have heard of its death before we have
-            known = kernels.registry.records.get(op.id)
-        if op.request and (known is None or (known.state == State.dead and known.incarnation < op.incarnation)):
-            self._create(op, op.request, known, principal)
-        record = self._record(op.id, principal)
+        if op.request:
+            await self._create_unless_known(op, op.request, principal)
+        entry = self._entry(op.id, principal)
+        record, timeout = entry.record, float(POLL)
         if principal.grant:
-            await self._let_in(record, principal.grant)
-        activity, deadline = kernels.activity[record.id], time.monotonic() + POLL
+            await self._let_in(entry, principal.grant)
         if record.owner == op.client:
-            activity.heard = time.time()
-            deadline = min(deadline, time.monotonic() + max(0.1, record.request.grace / 3))
-        if record.state == State.hibernated and op.client in record.behind:
-            self._moves.wake(record)
-        while True:
-            if op.request and record.state == State.dead and activity.error:
-                raise activity.error
-            news = record.actor or record.state == State.dead or (record.state, record.info.reason) != op.seen
-            if news or not await kernels.wait_for_change(record, deadline - time.monotonic()):
-                return Connected(record.info, record.actor)
+            entry.owner_heard_at = time.time()
+            timeout = min(timeout, max(0.1, record.request.grace / 3))
+        if entry.phase == Phase.HIBERNATED and op.client in record.behind:
+            self._moves.begin_waking(entry)
 
-    async def _let_in(self, record: Record, grant: Grant) -> None:
-        credentials.check_entry(record.request, grant, self._kernels.config)
-        if record.request.grant is None:  # from now on a holder's code runs in it, and may ask about itself
-            record.request = replace(record.request, grant=grant)
-            self._kernels.changed(record)
-            await self._kernels.update_actor(record)
+        def has_news() -> bool:
+            changed = record.actor or entry.phase == Phase.DEAD or (record.state, record.info.reason) != op.seen
+            return bool(changed) and entry.phase != Phase.HANDING_OVER
+
+        await entry.changes.until(has_news, timeout)
+        if op.request and entry.start_error:
+            raise entry.start_error
+        actor = None if entry.phase == Phase.HANDING_OVER else record.actor
+        return Connected(record.info, actor, incarnation=record.incarnation)
+
+    async def _create_unless_known(self, op: Connect, request: Request, principal: Principal) -> None:
+        entries = self._kernels.entries
+        known = self._entry(op.id, principal) if op.id in entries else None
+        # A client that revives a kernel may have heard of its death before we have.
+        if (
+            known
+            and known.actor
+            and known.record.incarnation < op.incarnation
+            and not await self._kernels.refresh(known)
+        ):
+            await known.changes.until(lambda: known.phase == Phase.DEAD, ANSWER_WITHIN)
+        if op.incarnation <= self._stopped.get((principal.namespace, op.id), -1):
+            raise KernelDied("The kernel was closed before it had started.")
+        last = entries.get(op.id)
+        if last is None or (last.phase == Phase.DEAD and last.record.incarnation < op.incarnation):
+            self._create(op, request, last.record if last else None, principal)
+
+    async def _let_in(self, entry: Entry, grant: Grant) -> None:
+        credentials.check_entry(entry.record.request, grant, self._kernels.config)
+        if entry.record.request.grant is None:  # from now on that user's code runs in it, and may ask about itself
+            await self._kernels.amend(entry, grant=grant)
 
     def _resolve(self, asked: Request, previous: Request | None, grant: Grant | None) -> Request:
-        """A kernel that is revived comes back as it last was: resized, or detached."""
+        """Complete and check a request. A kernel that is revived comes back as it last was: resized, or detached."""
         config = self._kernels.config
         if grant is None:
             request = admission.resolve(replace(asked, grant=None), config)
@@ -93,16 +123,19 @@ class Requests:
                 f"The namespace {asked.namespace!r} may have {config.users.max_kernels} kernels, hibernated ones "
                 "included, and has that many. See them with `raykernels ls`, and stop one."
             )
-        if previous:  # a holder's is judged again, by today's config and credential
+        if previous:  # a credential user's is judged again, by today's config and credential
             resources = {**dict.fromkeys(credentials.resolve(asked, grant, config).resources, 0), **previous.resources}
             asked = replace(asked, name=previous.name, detached=previous.detached, resources=resources)
         return credentials.resolve(asked, grant, config)
 
     @handler
     async def wake(self, op: public.Wake, principal: Principal) -> None:
-        await asyncio.wait([task := self._moves.wake(self._record(op.id, principal))])
-        if not task.cancelled():
-            task.result()
+        entry = self._entry(op.id, principal)
+        try:
+            await self._moves.wake(entry)
+        except RayKernelsError:
+            if entry.phase != Phase.DEAD:  # the client hears of a death from its link
+                raise
 
     def _create(self, op: Connect, asked: Request, previous: Record | None, principal: Principal) -> None:
         self._check_namespace(asked.namespace, principal)
@@ -114,7 +147,7 @@ class Requests:
         request = self._resolve(asked, previous.request if previous else None, principal.grant)
         assert request.isolation
         if request.runtime_env:
-            environments.compose(request.runtime_env)
+            self._kernels.backend.compose(request.runtime_env)
         owner = None if request.detached else op.owner
         info = KernelInfo(
             id=op.id,
@@ -141,23 +174,25 @@ class Requests:
     @handler
     async def find(self, op: public.Find, principal: Principal) -> KernelInfo:
         self._check_namespace(op.namespace, principal)
-        return await self._kernels.describe(self._kernels.registry.find(op.namespace, op.name))
+        return await self._kernels.describe(
+            self._kernels.entries[self._kernels.registry.find(op.namespace, op.name).id]
+        )
 
     @handler
     async def list_kernels(self, op: public.ListKernels, principal: Principal) -> list[KernelInfo]:
         namespace = op.namespace or principal.namespace
         self._check_namespace(namespace or "", principal)
-        records = self._kernels.registry.records.values() if op.dead else self._kernels.living()
-        chosen = [record for record in records if namespace in (None, record.info.namespace)]
+        entries = self._kernels.entries.values() if op.dead else self._kernels.living()
+        chosen = [entry for entry in entries if namespace in (None, entry.record.info.namespace)]
         infos = await asyncio.gather(*map(self._kernels.describe, chosen))
         return sorted((info for info in infos if op.dead or info.state != State.dead), key=lambda info: info.created)
 
     @handler
     async def profiles(self, op: public.ListProfiles, principal: Principal) -> dict[str, str]:
-        return {kind.profile: kind.description for kind in await self.offer(Offer(), principal) if kind.profile}
+        return {kind.profile: kind.description for kind in await self.list_kinds(Offer(), principal) if kind.profile}
 
     @handler
-    async def offer(self, op: Offer, principal: Principal) -> list[Kind]:
+    async def list_kinds(self, op: Offer, principal: Principal) -> list[Kind]:
         config, grant = self._kernels.config, principal.grant
         kinds = [] if grant and credentials.needs_profile(grant, config) else [Kind(None, resources={"CPU": 1})]
         for name in credentials.profiles(grant, config) if grant else config.profiles:
@@ -167,63 +202,76 @@ class Requests:
 
     @handler
     async def stop(self, op: public.StopKernel, principal: Principal) -> KernelInfo:
-        record = self._record(op.id, principal)
-        await self._kernels.end(record, End(op.reason[:200]))
-        return record.info
+        if op.incarnation:
+            self._stopped[principal.namespace, op.id[:32]] = op.incarnation
+            if len(self._stopped) > MAX_STOPPED:
+                del self._stopped[next(iter(self._stopped))]
+        entry = self._entry(op.id, principal)
+        await self._kernels.end(entry, End(op.reason[:200]))
+        return entry.record.info
 
     @handler
     async def owner_exited(self, op: public.OwnerExited, principal: Principal) -> None:
-        record = self._record(op.id, principal)
-        if record.owner == op.client:
-            await self._kernels.end(record, End("its owner exited", after_cells=record.request.finish_cells))
+        entry = self._entry(op.id, principal)
+        if entry.record.owner == op.client:
+            await self._end_ownerless(entry, "its owner exited")
+
+    async def _end_ownerless(self, entry: Entry, reason: str) -> None:
+        await self._kernels.end(entry, End(reason, after_cells=entry.record.request.finish_cells))
 
     @handler
     async def holder_exited(self, op: HolderExited, principal: Principal) -> None:
         if not principal.service:
-            raise AccessDenied("Only the relay may say that a credential's holder has exited.")
-        await asyncio.gather(
-            *(
-                self._kernels.end(record, End("its owner's server stopped", after_cells=record.request.finish_cells))
-                for record in self._kernels.living()
-                if record.owner and record.request.grant and record.request.grant.credential == op.credential
-            )
-        )
+            raise AccessDenied("Only the relay may say that a credential's user has exited.")
+        owned = [
+            entry
+            for entry in self._kernels.living()
+            if entry.record.owner and (grant := entry.record.request.grant) and grant.credential == op.credential
+        ]
+        await asyncio.gather(*(self._end_ownerless(entry, "its owner's server stopped") for entry in owned))
 
     @handler
     async def detach(self, op: public.DetachKernel, principal: Principal) -> KernelInfo:
-        record = self._record(op.id, principal)
-        record.owner, record.request = None, replace(record.request, detached=True)
-        record.update(owner=None)
-        await self._kernels.update_actor(record)
-        self._kernels.changed(record, "Detached.")
-        return record.info
+        entry = self._entry(op.id, principal)
+        await self._kernels.amend(entry, "Detached.", detached=True)
+        if entry.actor is None:  # nothing but its record would tell a new controller
+            await self._kernels.records.flush(entry.id)
+        return entry.record.info
 
     @handler
     async def hibernate(self, op: public.HibernateKernel, principal: Principal) -> Report:
-        return await self._moves.hibernate(self._record(op.id, principal), force=op.force)
+        return await self._moves.hibernate(self._entry(op.id, principal), force=op.force)
 
     @handler
     async def resize(self, op: public.ResizeKernel, principal: Principal) -> Report:
-        record = self._record(op.id, principal)
         _check_durations(timeout=op.timeout)
-        old, config = record.request, self._kernels.config
-        # Code in a holder's kernel asks through the kernel's actor, and gets no more than the holder would.
-        if grant := principal.grant or (old.grant if principal.service else None):
-            new = credentials.resized(old, op.resources, op.label_selector, grant, config)
-            new = replace(new, grant=replace(grant, credential=(old.grant or grant).credential))  # the owner stays
-        else:
-            new = admission.resized(old, op.resources, op.label_selector, config)
-        return await self._moves.resize(record, replace(new, timeout=op.timeout), force=op.force)
+
+        def resize(old: Request) -> Request:
+            # Code in a user's kernel asks through the kernel's actor, and gets no more than that user would.
+            grant = old.grant if principal.service else principal.grant
+            return resized(old, op.resources, op.label_selector, grant, self._kernels.config)
+
+        return await self._moves.resize(self._entry(op.id, principal), op, resize)
+
+    @handler
+    async def cancel_resize(self, op: public.CancelResize, principal: Principal) -> None:
+        entry = self._entry(op.id, principal)
+        if op.token:
+            entry.cancelled_resizes.append(op.token[:64])
+            entry.changes.notify()
 
     @handler
     async def history(self, op: public.KernelHistory, principal: Principal) -> list[Cell]:
-        record = self._record(op.id, principal)
-        if actor := self._kernels.activity[record.id].actor:
-            with contextlib.suppress(RayError):
-                return await actor.call(public.History())
-        file = self._kernels.store.blob(f"history/{record.id}")
-        return decode(file.read_bytes(), list[Cell]) if file.exists() else []
+        entry = self._entry(op.id, principal)
+        if entry.actor:
+            with logs.ignoring(f"ask the actor of the kernel {entry.id} for its history", ActorDied):
+                return await entry.actor.call(public.History())
+        file = self._kernels.store.blob(f"history/{entry.id}")
+        try:
+            return decode(file.read_bytes(), list[Cell]) if file.exists() else []
+        except (OSError, ProtocolError) as error:
+            raise RayKernelsError(f"The kernel's stored outputs, {file}, are damaged: {error}.") from None
 
     @handler
     async def explain(self, op: public.Explain, principal: Principal) -> list[tuple[float, str]]:
-        return self._record(op.id, principal).story
+        return self._entry(op.id, principal).record.story

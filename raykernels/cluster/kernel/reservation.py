@@ -7,38 +7,50 @@ separate groups, so that an idle kernel can give back one kind and keep the othe
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import logging
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
-import ray
-from ray.exceptions import RayError
-from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
-
+from ... import logs
 from ...errors import RayKernelsError
-from ...model import Resources
-from ...net.rpc import spawn
-from .. import actors
-from . import placeholders as holds
+from ...model import KernelInfo, Resources
+from ...net.retry import Backoff
+from ...net.rpc import ActorDied
+from ...net.tasks import TaskGroup
+from ...units import format_resources
+from ..handles import HELD_BY, Handle
+from ..preemption_ops import Borrow, EndLoan
+
+if TYPE_CHECKING:
+    from ..backend import Backend
+    from ..groups import Group
+    from ..placeholders import Placeholder
 
 log = logging.getLogger(__name__)
-_REFUSED = ("NO_RESOURCES", "INFEASIBLE", "FAILED_TO_COMMIT_RESOURCES")
+
 EVICT_WITHIN = 60
-_HELD_BY = "raykernels-held-by-"
 
 
 @dataclass(eq=False)
 class _Part:
+    """Some of a kernel's resources, and the placement group or the placeholder task that holds them."""
+
     resources: Resources
-    release: Callable[[], None]
-    group: PlacementGroup | None = None
+    group: Group | None = None
+    placeholder: Placeholder | None = None
     gpu_ids: list[str] = field(default_factory=list)
-    chase: asyncio.Task[None] | None = None
-    """Until Ray has granted it."""
+    borrowed: bool = False
+    """The kernel uses them although Ray has yet to grant them."""
+    tasks: TaskGroup = field(default_factory=TaskGroup)
+
+    def release(self) -> None:
+        self.tasks.cancel()
+        if self.group:
+            self.group.remove()
+        if self.placeholder:
+            self.placeholder.release()
 
 
 def _kinds(resources: Resources) -> list[Resources]:
@@ -47,52 +59,24 @@ def _kinds(resources: Resources) -> list[Resources]:
     return [*single, rest] if rest else single
 
 
-async def granted(group: PlacementGroup) -> bool:
-    """Ray's first answer."""
-    ready = asyncio.wrap_future(group.ready().future())
-    ready.add_done_callback(lambda future: future.cancelled() or future.exception())
-    wait = 0.003
-    while not (await asyncio.wait([ready], timeout=wait))[0]:
-        table = placement_group_table(group)
-        if table["state"] == "CREATED":
-            return True
-        if table["stats"]["scheduling_state"] in _REFUSED:
-            return False
-        wait = min(wait * 1.5, 0.1)
-    return ready.exception() is None
-
-
-def _gpu_ids() -> list[str]:
-    return [str(gpu) for gpu in ray.get_gpu_ids()]
-
-
-def sweep() -> None:
-    """Ray frees an actor's groups as it dies, but never one whose request was on its way just then. This blocks."""
-    groups = [group for group in placement_group_table().values() if group["state"] != "REMOVED"]
-    living = set(actors.names())
-    for name in [group["name"] for group in groups if group["name"].startswith(_HELD_BY)]:
-        if name.removeprefix(_HELD_BY).rpartition("-")[0] not in living:
-            remove_group(name)
-
-
-def remove_group(name: str | None) -> None:
-    if name:
-        with contextlib.suppress(ValueError):
-            remove_placement_group(ray.util.get_placement_group(name))
-
-
 class Reservation:
-    def __init__(
-        self, actor_name: str, node_id: str, on_granted: Callable[[], object], working: Callable[[], bool]
-    ) -> None:
-        self._node_id, self._on_granted, self._working = node_id, on_granted, working
-        self._prefix = f"{_HELD_BY}{actor_name}-"
+    def __init__(self, backend: Backend, actor: str, kernel: KernelInfo) -> None:
+        self._backend, self._id, self._node_id = backend, kernel.id, kernel.node_id or ""
+        self._label = f"{kernel.namespace}/{kernel.name}"
+        self._prefix = f"{HELD_BY}{actor}-"
         self._parts: list[_Part] = []
+        self._loan: Borrow | None = None
+        self._tasks = TaskGroup()
         self.story: list[str] = []
+        self.on_granted: Callable[[], object] = lambda: None
+        """Called when borrowed resources have become reserved."""
+        self.on_lost: Callable[[Resources], object] = lambda lost: None
+        """Called when a placeholder task was killed, with what it held."""
+        self.working: Callable[[], bool] = lambda: True
 
     @property
     def holding(self) -> Resources:
-        """Borrowed CPUs included."""
+        """All that the kernel has, borrowed CPUs included."""
         total: Resources = {}
         for part in self._parts:
             for name, amount in part.resources.items():
@@ -101,107 +85,124 @@ class Reservation:
 
     @property
     def borrowed(self) -> float:
-        return sum(part.resources.get("CPU", 0) for part in self._parts if part.chase)
+        return sum(part.resources.get("CPU", 0) for part in self._parts if part.borrowed)
 
     @property
     def gpu_ids(self) -> list[str]:
         return [gpu for part in self._parts for gpu in part.gpu_ids]
 
-    def preemptor(self) -> Any | None:
-        return actors.find(f"preemptor-{self._node_id}")
+    async def _preemptor(self) -> Handle | None:
+        return await self._backend.find_actor(f"preemptor-{self._node_id}")
 
-    def _ask(self, resources: Resources) -> _Part:
-        group = placement_group(
-            [resources],
-            name=self._prefix + uuid.uuid4().hex[:8],
-            bundle_label_selector=[{"ray.io/node-id": self._node_id}],
-        )
-        return _Part(resources, lambda: remove_placement_group(group), group)
+    def _ask(self, resources: Resources) -> Group:
+        name = self._prefix + uuid.uuid4().hex[:8]
+        return self._backend.create_group(name, resources, {"ray.io/node-id": self._node_id})
 
-    async def take(self, want: Resources, label: str, *, from_batch: bool = False) -> bool:
-        """Add all of `want`, or nothing."""
+    def _add(self, part: _Part) -> None:
+        self._parts.append(part)
+        if part.borrowed:
+            part.tasks.spawn(self._acquire(part))
+        elif part.placeholder:
+            part.tasks.spawn(self._watch(part, part.placeholder))
+
+    async def take(self, want: Resources, *, from_batch: bool = False) -> bool:
+        """Add all of `want`, or nothing. With `from_batch`, CPUs that Ray refuses are borrowed and the rest evicted."""
         if from_batch and want.keys() == {"CPU"}:  # it runs at once whatever Ray answers, so that is not waited for
-            self._parts.append(loan := _Part(want, lambda: None))
-            loan.chase = spawn(self._chase(loan))
+            self._add(_Part(want, borrowed=True))
             return True
-        parts = [self._ask(resources) for resources in _kinds(want)]
+        parts = [_Part(resources, self._ask(resources)) for resources in _kinds(want)]
         try:
-            answers = await asyncio.gather(*(granted(part.group) for part in parts if part.group))
-            refused = [part for part, ok in zip(parts, answers, strict=True) if not ok]
+            answers = await asyncio.gather(*(part.group.granted() for part in parts if part.group))
+            refused = [part for part, granted in zip(parts, answers, strict=True) if not granted]
             if refused and not from_batch:
+                log.info("Ray refused the kernel %s %s.", self._id, format_resources(refused[0].resources))
                 return False
-            if evict := [part for part in refused if "CPU" not in part.resources]:
-                for part in evict:
+            need: Resources = {}
+            for part in refused:
+                part.borrowed = "CPU" in part.resources
+                if not part.borrowed:
                     parts.remove(part)
                     part.release()
-                need = {name: amount for part in evict for name, amount in part.resources.items()}
-                taken, story = await holds.evict(self.preemptor(), label, need, EVICT_WITHIN)
-                parts += [_Part(hold.resources, hold.release, gpu_ids=hold.gpu_ids) for hold in taken]
+                    need |= part.resources
+            if need:
+                taken, story = await self._backend.evict(await self._preemptor(), self._label, need, EVICT_WITHIN)
+                parts += [_Part(held.resources, placeholder=held, gpu_ids=held.gpu_ids) for held in taken]
                 self.story += story
             for part in parts:
-                await self._find_gpus(part)
-            for part in refused:
-                if "CPU" in part.resources:
-                    part.chase = spawn(self._chase(part))
-            self._parts += parts
-            parts = []
+                part.gpu_ids = await part.group.gpu_ids() if part.group else part.gpu_ids
+            while parts:
+                self._add(parts.pop(0))
             return True
-        except (RayKernelsError, RayError):
+        except RayKernelsError as error:
+            log.info("The kernel %s could not take %s: %s", self._id, format_resources(want), error)
             return False
         finally:
             for part in parts:
                 part.release()
 
     async def adopt(self, name: str) -> None:
-        """The group that the request waited on."""
-        group = ray.util.get_placement_group(name)
-        part = _Part(dict(group.bundle_specs[0]), lambda: remove_placement_group(group), group)
-        self._parts.append(part)
-        await self._find_gpus(part)
+        """Take over the group that the controller made for the request while it waited."""
+        group = self._backend.find_group(name)
+        self._add(part := _Part(group.resources, group))
+        part.gpu_ids = await group.gpu_ids()
 
-    async def exchange(self, name: str, want: Resources, label: str) -> bool:
-        """Give up that group, and take the same in parts. Ray needs a moment to see that it is free."""
-        remove_group(name)
-        for _ in range(25):
-            await asyncio.sleep(0.02)
-            if await self.take(want, label):
+    async def exchange(self, name: str, want: Resources) -> bool:
+        """Give up that group, and take the same in parts. Ray needs a moment to see that they are free."""
+        self._backend.remove_group(name)
+        backoff = Backoff(f"split the group {name}", 0.03, 0.03, tries=26)
+        while await backoff.wait("Ray has yet to free it"):
+            if await self.take(want):
                 return True
         return False
 
-    async def _find_gpus(self, part: _Part) -> None:
-        if part.group and "GPU" in part.resources:
-            inside = PlacementGroupSchedulingStrategy(part.group)
-            task = ray.remote(_gpu_ids).options(num_cpus=0, num_gpus=part.resources["GPU"], scheduling_strategy=inside)
-            part.gpu_ids = await task.remote()
-
-    async def _chase(self, part: _Part) -> None:
+    async def _acquire(self, part: _Part) -> None:
         """Turn what is borrowed into a reservation. A group is cheap, but never wins against a queue of tasks."""
         if part.group is None:
-            await asyncio.sleep(0.1)  # a first cell goes first
-            asked = self._ask(part.resources)
-            part.group, part.release = asked.group, asked.release
-        assert part.group
-        ready = asyncio.wrap_future(part.group.ready().future())
-        ready.add_done_callback(lambda future: future.cancelled() or future.exception())
-        racers: list[asyncio.Future[Any]] = [ready]
+            await asyncio.sleep(0.1)  # asking Ray takes CPU time, and the kernel's first cell goes first
+            part.group = self._ask(part.resources)
+        group = part.group
         if "CPU" in part.resources:
-            racers.append(win := asyncio.ensure_future(holds.win_cpus(part.resources["CPU"], self._working)))
-        try:
-            await asyncio.wait(racers, return_when=asyncio.FIRST_COMPLETED)
-            if "CPU" in part.resources and win.done() and not win.exception():
-                racers.remove(win)
-                part.release()
-                part.release, part.group = win.result().release, None
-            else:
-                if racers[-1].done() and (error := racers[-1].exception()):
-                    log.warning("The kernel's CPUs could not be won ahead of Ray's queue: %r", error)
-                await asyncio.wait([ready])
-        finally:
-            for racer in racers[1:]:
-                if not racer.cancel() and not racer.cancelled() and not racer.exception():
-                    racer.result().release()
-        part.chase = None
-        self._on_granted()
+            racing = part.tasks.spawn(self._race(part))
+            await asyncio.wait([group.ready, racing], return_when=asyncio.FIRST_COMPLETED)
+            racing.cancel()
+        if part.placeholder:
+            part.group = None
+            group.remove()
+            part.tasks.spawn(self._watch(part, part.placeholder))
+        else:
+            await asyncio.wait([group.ready])
+        part.borrowed = False
+        self.on_granted()
+
+    async def _race(self, part: _Part) -> None:
+        part.placeholder = await self._backend.win_cpus(part.resources["CPU"], self.working)
+
+    async def _watch(self, part: _Part, placeholder: Placeholder) -> None:
+        await placeholder.killed()
+        self._drop(part)
+        self.on_lost(part.resources)
+
+    async def announce_loan(self, pid: int | None) -> None:
+        """Tell the node's preemptor when the process `pid` starts or stops running on CPUs that batch work holds."""
+        loan = Borrow(self._id, self._label, pid, self.borrowed) if pid and self.borrowed else None
+        if loan != self._loan and (preemptor := await self._preemptor()):
+            with logs.ignoring("tell the preemptor of a loan", ActorDied, RayKernelsError):
+                if loan:
+                    await preemptor.call(loan)
+                    self._tasks.spawn(self._renew(loan, preemptor))
+                else:
+                    self.story += await preemptor.call(EndLoan(self._id))
+                self._loan = loan
+
+    async def _renew(self, loan: Borrow, preemptor: Handle) -> None:
+        """Tell each of the preemptor's successors, which know nothing of the loan."""
+        await preemptor.death()
+        backoff = Backoff("find the preemptor's successor", 1, 3)
+        while self._loan is loan and not await self._preemptor():
+            await backoff.wait("there is none yet")
+        if self._loan is loan:
+            self._loan = None
+            await self.announce_loan(loan.pid)
 
     def can_shrink(self, keep: Resources) -> bool:
         """Whether `shrink` would leave us the same GPUs and custom resources. Those cannot be taken back safely."""
@@ -218,19 +219,18 @@ class Reservation:
             self._drop(part)
         left = self.holding
         again = {name: round(min(amount, holding.get(name, 0)) - left.get(name, 0), 4) for name, amount in keep.items()}
-        for resources in _kinds({name: amount for name, amount in again.items() if amount > 0}):
-            self._parts.append(part := self._ask(resources))
-            assert part.group
-            if not await granted(part.group):
-                part.chase = spawn(self._chase(part))
+        parts = [_Part(kind, self._ask(kind)) for kind in _kinds({name: n for name, n in again.items() if n > 0})]
+        self._parts += parts
+        for part in parts:
+            if part.group and not await part.group.granted():
+                part.borrowed = True
+                part.tasks.spawn(self._acquire(part))
 
     def _drop(self, part: _Part) -> None:
         self._parts.remove(part)
-        if part.chase:
-            part.chase.cancel()
-        with contextlib.suppress(RayError):
-            part.release()
+        part.release()
 
-    def release(self) -> None:
+    def close(self) -> None:
+        self._tasks.cancel()
         for part in list(self._parts):
             self._drop(part)

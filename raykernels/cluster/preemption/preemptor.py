@@ -3,26 +3,27 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import logging
 import time
 from collections.abc import Iterable
 
 import psutil
-from msgspec import Struct
 from ray.util.metrics import Counter
 
+from ... import logs
 from ...config import Preemption
-from ...errors import RayKernelsError
-from ...model import Resources
-from ...net.rpc import spawn
+from ...errors import InvalidRequest, RayKernelsError
+from ...net.rpc import Dispatcher, handler
 from ...net.tasks import within
 from ...node.linux import pauses
 from ...policy import batch, eviction
 from ...policy.batch import Demand, Worker
 from ...policy.eviction import Step
 from ...units import format_duration, format_resources
-from .. import service
+from ...wire.calls import decode
+from ...wire.service import Configure
+from .. import actors
+from ..preemption_ops import Borrow, EndLoan, Evict, MeasurePreemptible, PlanEviction, Preemptible, WasOutrun
 from ..private.workers import Raylet, task_name, tell_driver
 
 log = logging.getLogger(__name__)
@@ -30,13 +31,6 @@ log = logging.getLogger(__name__)
 _TICK = 0.1
 """How often borrowers are measured, and so the least time that a worker runs between two pauses."""
 _TELL_EVERY = 60
-
-
-class Offer(Struct, frozen=True):
-    """The CPUs that may be borrowed on a node, and what evicting all that may be would free."""
-
-    cpus: float = 0
-    evictable: Resources = {}
 
 
 class _Loan:
@@ -60,10 +54,11 @@ class _Loan:
         return lines
 
 
-class Preemptor:
-    def __init__(self, settings: Preemption) -> None:
-        service.leave_if_killed()
-        self._settings = settings
+class Preemptor(actors.Served):
+    def __init__(self, settings: bytes) -> None:
+        super().__init__()
+        self.dispatcher = Dispatcher(self)
+        self._settings: Preemption = decode(settings, Preemption)
         self._raylet = Raylet()
         self._workers: dict[int, tuple[Worker, psutil.Process]] = {}
         self._listing: asyncio.Task[list[Worker]] | None = None
@@ -74,83 +69,86 @@ class Preemptor:
         self._resumed = asyncio.Event()
         self._told: dict[tuple[str, str], float] = {}
         self._count = Counter("raykernels_preemptions_total", "Batch workers paused or evicted.", ("kind",))
-        with contextlib.suppress(RayKernelsError):
+        with logs.ignoring("list the node's workers", RayKernelsError):
             self._workers = self._raylet.workers()  # the first call is slow, and the next is on a kernel's way up
 
-    async def configure(self, settings: Preemption) -> None:
-        if settings != self._settings:
-            self._settings = settings
+    @handler
+    async def configure(self, op: Configure) -> None:
+        if op.config.preemption != self._settings:
+            self._settings = op.config.preemption
             self._resume()
 
-    async def offer(self) -> Offer:
+    @handler
+    async def measure(self, op: MeasurePreemptible) -> Preemptible:
         if not self._settings.enabled:
-            return Offer()
+            return Preemptible()
         try:
             # While workers are paused, what is known is at most one pause old.
             workers = self._known() if self._paused else await self._list()
         except RayKernelsError as error:
             log.warning("%s", error)
-            return Offer()
+            return Preemptible()
         for worker in workers:
             if worker.wish not in (None, *batch.CONSENTS):
                 self._tell(
                     worker.job, "wish", f"{batch.VARIABLE}={worker.wish!r} counts as never. Use never, pause or evict."
                 )
         cpus = sum(worker.cpus for worker in batch.lenders(workers, self._settings))
-        return Offer(round(cpus, 4), eviction.evictable(workers, self._settings))
+        return Preemptible(round(cpus, 4), eviction.evictable(workers, self._settings))
 
-    async def borrow(self, kernel_id: str, label: str, pid: int, cpus: float) -> None:
-        """Run this kernel ahead of batch, and pause batch whenever that is not enough."""
-        if pid <= 1:
-            raise ValueError(f"Process {pid} is not a kernel.")
-        earlier = self._loans.pop(kernel_id, None)
+    @handler
+    async def borrow(self, op: Borrow) -> None:
+        if op.pid <= 1:
+            raise InvalidRequest(f"Process {op.pid} is not a kernel.")
+        earlier = self._loans.pop(op.id, None)
         try:
-            process = psutil.Process(pid)
+            process = psutil.Process(op.pid)
         except psutil.NoSuchProcess:
-            return
+            return log.info("The kernel %s borrows nothing, since its process has exited.", op.label)
+        log.info("The kernel %s borrows %g CPUs.", op.label, op.cpus)
         pauses.favour(process)
-        loan = self._loans[kernel_id] = _Loan(label, process, cpus, batch.lenders(self._known(), self._settings))
+        loan = self._loans[op.id] = _Loan(op.label, process, op.cpus, batch.lenders(self._known(), self._settings))
         if earlier:
             loan.lenders, loan.pauses, loan.paused = loan.lenders | earlier.lenders, earlier.pauses, earlier.paused
         if self._watching is None or self._watching.done():
-            self._watching = spawn(self._watch())
+            self._watching = self.tasks.spawn(self._watch())
 
-    async def release(self, kernel_id: str) -> list[str]:
-        """End a loan, and say who made room for it."""
-        if (loan := self._loans.pop(kernel_id, None)) is None:
+    @handler
+    async def end_loan(self, op: EndLoan) -> list[str]:
+        if (loan := self._loans.pop(op.id, None)) is None:
             return []
         if not self._loans:
             self._resume()
         return loan.story()
 
-    async def plan(self, need: Resources) -> Step | str:
-        """The next step of an eviction, or why there can be none. `holds.evict` takes the steps."""
-        workers = await self._list()
+    @handler
+    async def plan(self, op: PlanEviction) -> Step:
+        need, workers = op.need, await self._list()
         free = await asyncio.to_thread(self._raylet.free, workers)
         if step := eviction.next_step(need, free, workers, self._settings):
             return step
         short = eviction.lacking(need, eviction.usable(need, free, workers))
-        return (
+        raise RayKernelsError(
             f"Evicting batch work cannot free {format_resources(short)} on this node: what may be evicted holds "
             f"{format_resources(eviction.evictable(workers, self._settings))}. A job allows it with "
             f"{batch.VARIABLE}=evict in its runtime_env."
         )
 
-    async def evict(self, step: Step, label: str) -> list[str]:
-        """Kill those of the step's victims that still run what they ran."""
-        if not step.victims:
+    @handler
+    async def evict(self, op: Evict) -> list[str]:
+        if not op.step.victims:
             return []
-        # The caller's holds must be in the raylet's queue first, and Ray has no word for that. They were sent
+        # The caller's placeholders must be in the raylet's queue first, and Ray has no word for that. They were sent
         # before this call was, and the listing is a round trip through the same raylet.
         await asyncio.sleep(_TICK)
         workers = {worker.pid: worker for worker in await self._list()}
         story = []
-        for victim in step.victims:
+        for victim in op.step.victims:
             worker = workers.get(victim.pid)
             if not worker or worker.turn != victim.turn or batch.consent(worker, self._settings) != "evict":
                 continue
             for process in list(pauses.family(self._workers[worker.pid][1])):
-                with contextlib.suppress(psutil.Error):
+                with logs.ignoring(f"kill the process {process.pid}", psutil.Error):
                     process.kill()
             self._count.inc(tags={"kind": "evict"})
             what = f"{'actor' if worker.actor else 'task'} {worker.name} (pid {worker.pid})"
@@ -159,18 +157,18 @@ class Preemptor:
             self._tell(
                 worker.job,
                 what,
-                f"Killed {what}, which had {held}, to make room for the kernel {label}. Ray runs it again if it has "
+                f"Killed {what}, which had {held}, to make room for the kernel {op.label}. Ray runs it again if it has "
                 f"{'restarts' if worker.actor else 'retries'} left. {batch.VARIABLE}=pause or never in the job's "
                 "runtime_env forbids this.",
             )
         return story
 
-    async def lost(self, token: str, resources: Resources) -> bool:
-        """Whether others have got what a hold waits for. If not, its worker is only slow to start."""
+    @handler
+    async def was_outrun(self, op: WasOutrun) -> bool:
         workers = await self._list()
-        if any(token in worker.resources for worker in workers):
+        if any(op.token in worker.resources for worker in workers):
             return False
-        return bool(eviction.lacking(resources, await asyncio.to_thread(self._raylet.free, workers)))
+        return bool(eviction.lacking(op.resources, await asyncio.to_thread(self._raylet.free, workers)))
 
     def _known(self) -> list[Worker]:
         return [worker for worker, _ in self._workers.values()]
@@ -182,7 +180,7 @@ class Preemptor:
 
         if self._listing is None or self._listing.done():
             self._resume()
-            self._listing = spawn(ask())
+            self._listing = self.tasks.spawn(ask())
         return await asyncio.shield(self._listing)
 
     async def _watch(self) -> None:
@@ -198,7 +196,7 @@ class Preemptor:
                 self._measure()  # so that the next reading is of a node on which everything runs
 
     def _measure(self) -> list[_Loan]:
-        """The loans that starve."""
+        """Measure each borrower, and return the loans of those that wait for a CPU."""
         self._loans = {key: loan for key, loan in self._loans.items() if _alive(loan.process)}
         for loan in self._loans.values():
             loan.measure()
@@ -274,7 +272,8 @@ class Preemptor:
         self._told = {key: at for key, at in self._told.items() if now - at < _TELL_EVERY}
         if (job, topic) not in self._told:
             self._told[job, topic] = now
-            spawn(asyncio.to_thread(tell_driver, job, f"raykernels: {text}"))
+            log.info("Job %s: %s", job, text)
+            self.tasks.spawn(asyncio.to_thread(tell_driver, job, f"raykernels: {text}"))
 
 
 def _alive(process: psutil.Process) -> bool:

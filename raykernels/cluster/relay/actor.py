@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import functools
 import ipaddress
+import logging
 import time
 
 import msgspec
@@ -14,26 +14,27 @@ import zmq
 from ray.util.metrics import Counter
 from zmq.utils import z85
 
-from ... import paths
+from ... import logs
 from ...errors import AccessDenied, InvalidRequest
-from ...net.blobs import PIECE
 from ...net.connection import MAX_QUEUED, Keys
-from ...net.rpc import Dispatcher, handler, spawn
+from ...net.retry import Backoff
+from ...net.rpc import Dispatcher, handler
 from ...net.sockets import AsyncSocket, new_socket
 from ...net.tasks import within
 from ...wire import frames
 from ...wire.calls import Call, Failure, Return
 from ...wire.frames import Kind, Refused
 from ...wire.journal import Part
-from ...wire.ops import BlobSize, GetBlob, PutBlob
 from ...wire.service import SERVICE, DropActor, HolderExited, Principal, RelayEndpoint, WhereIsRelay
 from .. import actors, service
 from ..store import Store
+from .blobs import Blobs
 from .credentials import Credentials, check_allowed
 from .router import REVOKED, Peer, Router
 
+log = logging.getLogger(__name__)
+
 DEFAULT_PORT = 10070
-MAX_PACKAGE = 500 * 2**20
 _PRINCIPALS = {"administrator": Principal(), "actors": SERVICE}
 
 
@@ -60,23 +61,26 @@ class _Mailbox:
 
 class Relay(actors.Served):
     def __init__(self, build: str) -> None:
+        super().__init__()
+        actors.run_ahead_of_batch()
         self._build = build
-        self._controller = actors.Lasting(actors.CONTROLLER)
+        self._controller = actors.successors(actors.CONTROLLER)
         self._mailboxes: dict[str, _Mailbox] = {}
-        self._blobs = Blobs()
-        self._local = Dispatcher(self._blobs)
         self.dispatcher = Dispatcher(self)
-        self._started = service.start_on_loop(self._start)
+        self._starting = self.tasks.spawn(self._start())  # at once, since a restarted actor may never be called
+
+    async def _started(self) -> None:
+        await asyncio.shield(self._starting)
 
     async def _start(self) -> None:
         settings = service.settings()
         assert settings and settings.state_dir
-        self._store = self._blobs.store = Store(settings.state_dir)
+        self._store = Store(settings.state_dir)
         self._secrets = secrets = self._store.secrets()
         self._roles = {zmq.curve_public(getattr(secrets, role).encode()): role for role in _PRINCIPALS}
-        self._router = Router(ray.get_runtime_context().gcs_address, self._answer)
+        self._router = Router(ray.get_runtime_context().gcs_address, self._answer, self.tasks)
         self._credentials = Credentials(self._store.folder / "credentials", self._router.cut, self._holder_exited)
-        self._local.add(self._credentials)
+        self._local = Dispatcher(Blobs(self._store), self._credentials)
         self._zap = AsyncSocket(new_socket(zmq.ROUTER), self._authenticate)
         self._zap.socket.bind("inproc://zeromq.zap.01")
 
@@ -102,25 +106,32 @@ class Relay(actors.Served):
         self._stream = AsyncSocket(socket, self._on_frames, raw=True)
         self._address = f"{_bracketed(ip if host in ('*', '0.0.0.0', '::') else host)}:{port}"
         self._advertised = wanted.advertise or self._address
-        spawn(service.keep_alive(actors.CONTROLLER, self._build))
-        spawn(self._tend())
+        self.tasks.spawn(service.keep_alive(actors.CONTROLLER, self._build))
+        self.tasks.spawn(self._tend())
 
     async def _bind(self, socket: zmq.Socket[bytes], host: str, configured: int | None) -> int:
+        async def bind(port: int) -> None:
+            socket.bind(f"tcp://{host}:{port or '*'}")
+
         file, session = self._store.folder / "relay.json", ray.get_runtime_context().get_session_name()
-        last = msgspec.json.decode(file.read_bytes(), type=_Port) if file.exists() else _Port(DEFAULT_PORT, "")
-        # Clients hold the port that this cluster has used, so a successor waits for it rather than take another.
-        attempts = [configured or last.port] * (100 if last.session == session else 1) + ([] if configured else [0])
-        for port in attempts:
+        last = _Port(DEFAULT_PORT, "")
+        with logs.ignoring(f"read the relay's last port from {file}", OSError, ValueError):
+            last = msgspec.json.decode(file.read_bytes(), type=_Port)
+        # Clients know the port that this cluster has used, so a successor waits for it rather than take another.
+        wanted = configured or last.port
+        backoff = Backoff(f"listen on {host}:{wanted}", 0.1, 0.1, timeout=10 if last.session == session else 0)
+        try:
             try:
-                socket.bind(f"tcp://{host}:{port or '*'}")
-                break
-            except zmq.ZMQError as error:
-                problem = f"The relay cannot listen on {host}:{port}: {error.strerror}. Change [relay] in the config."
-                await asyncio.sleep(0.1)
-        else:
-            raise InvalidRequest(problem)
+                await backoff.retry(lambda: bind(wanted), zmq.ZMQError)
+            except zmq.ZMQError:
+                await bind(configured or 0)
+        except zmq.ZMQError as error:
+            raise InvalidRequest(
+                f"The relay cannot listen on {host}:{configured or 0}: {error.strerror}. Change [relay] in the config."
+            ) from None
         port = int(socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
-        paths.write_private(file, msgspec.json.encode(_Port(port, session)))
+        for failure in self._store.replace({file.name: msgspec.json.encode(_Port(port, session))}).values():
+            log.warning("%s", failure)
         return port
 
     def _authenticate(self, request: list[bytes]) -> None:
@@ -128,6 +139,8 @@ class Relay(actors.Served):
         envelope, (version, number, *_, mechanism, key) = request[:2], request[2:]
         key = z85.encode(key) if mechanism == b"CURVE" else b""
         role = self._roles.get(key) or self._credentials.admit(key)
+        if not role:
+            log.info("A connection is refused, since its key is unknown, revoked or expired.")
         verdict = [b"200", b"OK", role.encode()] if role else [b"400", b"Unknown key", b""]
         self._zap.send([*envelope, version, number, *verdict, b""])
 
@@ -206,34 +219,6 @@ class Relay(actors.Served):
         mailbox.filled.clear()
         batch, mailbox.frames = mailbox.frames, []
         return batch
-
-
-class Blobs:
-    store: Store
-
-    @staticmethod
-    def _check(name: str, principal: Principal) -> None:
-        if not principal.service and not name.startswith("packages/"):
-            raise AccessDenied("A client may store and read only packages on the head.")
-
-    @handler
-    async def size(self, op: BlobSize, principal: Principal) -> int | None:
-        self._check(op.name, principal)
-        with contextlib.suppress(OSError):
-            return self.store.blob(op.name).stat().st_size
-        return None
-
-    @handler
-    async def put(self, op: PutBlob, principal: Principal) -> None:
-        self._check(op.name, principal)
-        if op.offset < 0 or (not principal.service and op.offset + len(op.data) > MAX_PACKAGE):
-            raise InvalidRequest(f"A package may hold {MAX_PACKAGE // 2**20} MiB. Use `excludes` in the runtime_env.")
-        await asyncio.to_thread(self.store.put, op.name, op.upload, op.offset, op.data, op.last)
-
-    @handler
-    async def get(self, op: GetBlob, principal: Principal) -> bytes:
-        self._check(op.name, principal)
-        return await asyncio.to_thread(self.store.get, op.name, op.offset, PIECE)
 
 
 def _bracketed(host: str) -> str:

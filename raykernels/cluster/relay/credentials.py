@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 _ANYONE = frozenset({"WhoAmI"})
 _GATEWAYS = _ANYONE | {"Issue", "ListCredentials", "Revoke"}
 _USERS = _ANYONE | {"Connect", "Wake", "Find", "ListKernels", "ListProfiles", "StopKernel", "OwnerExited", "Explain"}
-_USERS |= {"DetachKernel", "ResizeKernel", "HibernateKernel", "KernelHistory", "Offer"}
+_USERS |= {"DetachKernel", "ResizeKernel", "CancelResize", "HibernateKernel", "KernelHistory", "Offer"}
 _HINTS = {
     **dict.fromkeys(["BlobSize", "PutBlob", "GetBlob"], "files on the head, as a runtime_env of one's own needs"),
     **dict.fromkeys(["Diagnose", "ProbeShm"], "examining the cluster"),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import asyncio
+import logging
 import random
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -12,8 +12,7 @@ from msgspec.structs import replace
 
 from ... import __version__
 from ...errors import RayKernelsError
-from ...net.rpc import spawn
-from ...net.tasks import within
+from ...net.tasks import Changes, TaskGroup
 from ...wire import frames
 from ...wire.calls import Call, Failure, ProtocolError, Return, decode, encode
 from ...wire.frames import Hello, Kind, Refused, Welcome
@@ -21,8 +20,10 @@ from ...wire.journal import Part
 from ...wire.ops import Connected
 from ...wire.service import Principal
 
+log = logging.getLogger(__name__)
+
 MAX_CALLS = 64
-"""At once, for one peer."""
+"""How many calls one peer may have under way."""
 SILENT_SWEEPS = 3
 REVOKED = Refused("This credential has been revoked, or has expired. Ask the operator.", final=True, denied=True)
 
@@ -41,20 +42,22 @@ class Peer:
 
 
 class Router:
-    def __init__(self, cluster: str, answer: Callable[[Call, Principal], Awaitable[Return | Failure]]) -> None:
-        self._cluster, self._answer = cluster, answer
+    def __init__(
+        self, cluster: str, answer: Callable[[Call, Principal], Awaitable[Return | Failure]], tasks: TaskGroup
+    ) -> None:
+        self._cluster, self._answer, self._tasks = cluster, answer, tasks
         self.peers: dict[object, Peer] = {}
         self._actors: dict[str, Peer] = {}
-        self._arrival = asyncio.Event()
+        self._arrivals = Changes()
         self.bytes = 0
 
     def receive(self, peer: Peer, frame: Part) -> None:
-        """`peer` is one of `peers`, or a new one."""
+        """Act on a frame from `peer`, which is one of `peers` or a new one."""
         peer.silent = 0
         try:
             kind = frames.kind_of(frame)
             if not peer.welcomed:
-                self._greet(peer, kind, frame)
+                self._welcome(peer, kind, frame)
             elif kind == Kind.DATA:
                 self._forward(peer, frame)
             elif kind == Kind.CLOSE:
@@ -64,13 +67,13 @@ class Router:
             elif kind == Kind.CALL and peer.calls < MAX_CALLS:
                 call: Call = decode(bytes(frame[1:]), Call)
                 peer.calls += 1
-                spawn(self._serve(peer, call))
+                self._tasks.spawn(self._serve(peer, call))
             else:
                 raise ProtocolError("too many calls at once" if kind == Kind.CALL else f"a stray {kind.name} frame")
         except ProtocolError as error:
             self.drop(peer, Refused(f"The relay received {error}, and ended the connection."))
 
-    def _greet(self, peer: Peer, kind: Kind, frame: Part) -> None:
+    def _welcome(self, peer: Peer, kind: Kind, frame: Part) -> None:
         if kind != Kind.HELLO:
             raise ProtocolError("a frame before the greeting")
         hello: Hello = decode(frame[1:], Hello)
@@ -84,8 +87,7 @@ class Router:
         if hello.actor:
             self.drop_actor(hello.actor)
             peer.actor, self._actors[hello.actor] = hello.actor, peer
-            self._arrival.set()
-            self._arrival = asyncio.Event()
+            self._arrivals.notify()
         welcome = Welcome(version, __version__, "" if peer.principal.grant else self._cluster)
         self._send(peer, frames.pack(Kind.WELCOME, welcome))
 
@@ -105,7 +107,11 @@ class Router:
             if call.name == "Connect" and isinstance(answer, Return):
                 answer = Return(call.number, Raw(encode(await self._open(peer, decode(answer.value, Connected)))))
         except RayKernelsError as error:
+            log.info("%s was refused: %s", call.name[:80], error)
             answer = Failure.of(call.number, error)
+        except Exception as error:
+            log.exception("%s failed", call.name[:80])
+            answer = Failure.of(call.number, RayKernelsError(f"{call.name[:80]} failed on the cluster: {error!r}"))
         finally:
             peer.calls -= 1
         frame = bytes([Kind.CALL]) + encode(answer)
@@ -117,10 +123,7 @@ class Router:
     async def _open(self, peer: Peer, connected: Connected) -> Connected:
         if connected.actor is None:
             return connected
-        loop = asyncio.get_running_loop()
-        deadline = loop.time() + 1
-        while connected.actor not in self._actors and loop.time() < deadline:
-            await within(deadline - loop.time(), self._arrival)
+        await self._arrivals.until(lambda: connected.actor in self._actors, 1)
         actor = self._actors.get(connected.actor)
         if actor is None or self.peers.get(peer.key) is not peer:
             return connected
@@ -142,6 +145,7 @@ class Router:
 
     def drop(self, peer: Peer, refused: Refused | None = None) -> None:
         """Forget a peer. If it is still there, its next frame is refused and it dials again."""
+        log.info("The peer %s is dropped: %s", peer.actor or "(a client)", refused.reason if refused else "it has gone")
         if refused:
             peer.send(frames.pack(Kind.REFUSED, refused))
         if self.peers.get(peer.key) is peer:
@@ -161,7 +165,7 @@ class Router:
                 self.drop(peer, REVOKED)
 
     def sweep(self) -> None:
-        """Call every 20 seconds or more: every living peer speaks that often."""
+        """Drop the peers that have fallen silent. Call this at most every 20 seconds: each peer speaks that often."""
         for peer in list(self.peers.values()):
             peer.silent += 1
             if peer.silent > SILENT_SWEEPS:

@@ -9,12 +9,12 @@ from ...net.rpc import Dispatcher, handler
 from ...node import environment
 from ...node.spawn.template import Template
 from ...wire.service import Expect, Prepare
-from .. import service
 from ..actors import Served
 
 
 class TemplateActor(Served):
     def __init__(self, preload: list[str], inherited: list[str], variables: dict[str, str], in_folder: bool) -> None:
+        super().__init__()
         self._preload, self._cwd = preload, os.getcwd() if in_folder else "/"
         self._variables = {**variables, **environment.matching(os.environ, [*environment.INHERITED, *inherited])}
         # Sandboxes are forked from it too. A kernel that may have the token gets it with its claim.
@@ -22,7 +22,6 @@ class TemplateActor(Served):
             del self._variables[name]
         if in_folder:
             self._variables["RAYKERNELS_WORKING_DIR"] = self._cwd
-        service.leave_if_killed()
         self._template: Template | None = None
         self._lock = asyncio.Lock()
         self.dispatcher = Dispatcher(self)

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 from ...net.sockets import new_author
+from ...net.tasks import Changes
 from ...wire import codec, jupyter
 from ...wire.history import History
 from ...wire.jupyter import CELLS, CONTENT, HEADER, PARENT, Message
 from ...wire.ops import Cell, Ended
 from ...wire.session import Channel
-from .clients import Clients, Held
+from .clients import Clients, Pending
 from .process import Process
 
 _ACTIVITY = CELLS | {"comm_msg", "complete_request", "inspect_request", "debug_request"}
@@ -27,25 +28,36 @@ class _Open:
     interrupted: bool = False
 
 
+class Gate(Protocol):
+    """What `Cells` asks the supervisor, to know whether a message may go to the process."""
+
+    process: Process | None
+
+    @property
+    def serving(self) -> bool: ...
+    def admit_cell(self) -> bool: ...
+    def on_interrupt(self) -> None: ...
+
+
 class Cells:
-    def __init__(self, clients: Clients, need_resources: Callable[[], None]) -> None:
-        self._clients, self._need_resources = clients, need_resources
+    def __init__(self, clients: Clients, gate: Gate) -> None:
+        self._clients, self._gate = clients, gate
         self._author = new_author()
         self._open: dict[str, _Open] = {}
-        """Sent to the process, and not yet idle."""
+        """The cells that were sent to the process, and for which it has not yet reported idle."""
         self._unanswered: dict[str, _Open] = {}
         self._recalled: set[str] = set()
         self._subshells: set[object] = set()
-        self._process: Process | None = None
-        self.running: Process | None = None
-        """The process, also while messages to it are held."""
-        self.held: list[Held] = []
-        self.resources = True
-        """While false, cells wait, and everything else goes through."""
+        self.pending: list[Pending] = []
+        """The messages that the process has not been given yet, oldest first."""
+        self.explanation: str | None = None
+        """Why cells wait. It is shown under the first of them."""
+        self._explained: tuple[str, str] | None = None
+        self._refusal: tuple[str, str] | None = None
         self.history = History()
-        self.active_at = time.time()
-        self.idle = asyncio.Event()
-        self.idle.set()
+        self.active_at = self.idle_since = time.time()
+        """When a user last did something; and when they or the kernel's background work did."""
+        self.changes = Changes()
         self.on_busy: Callable[[], None] = lambda: None
         clients.on_message = self.from_client
 
@@ -55,59 +67,100 @@ class Cells:
 
     @property
     def waiting(self) -> bool:
-        return any(jupyter.header_of(message[HEADER]).msg_type in CELLS for _, _, message in self.held)
+        return any(_is_cell(message) for _, _, message in self.pending)
 
-    def serve(self, process: Process | None) -> None:
-        """Pass messages to `process` from now on, those held first. With None, hold them all."""
-        self._process = process
-        self.release()
+    def note_activity(self) -> None:
+        self.active_at = self.idle_since = time.time()
+
+    def note_background_work(self) -> None:
+        self.idle_since = time.time()
+
+    def adopt(self, pending: list[Pending]) -> None:
+        """Take on the messages that were pending at the kernel's last actor."""
+        self.pending = pending
 
     def release(self) -> None:
-        held, self.held = self.held, []
-        for message in held:
-            self.from_client(*message)
+        """Pass on those pending messages that may now go. Call this whenever the gate may have opened."""
+        if self._gate.serving:
+            pending, self.pending = self.pending, []
+            for message in pending:
+                self._route(*message, jupyter.header_of(message[2][HEADER]))
 
     def close_history(self) -> None:
         if first := next(iter(self._unanswered.values()), None):
             self.history.add_fatal(first.message)
         self.history.finish_all()
 
-    def ended(self, event: Ended) -> None:
-        """The process is gone. Each bridge ends its own client's cells."""
+    def draw_line(self) -> dict[str, int]:
+        """Drop the pending cells, as a restart begins. Returns, for `ended`, where each client's later cells begin."""
+        self.pending = [message for message in self.pending if not _is_cell(message[2])]
+        self._refusal = None
+        return self._clients.received()
+
+    def ended(self, event: Ended, line: dict[str, int] | None = None) -> None:
+        """Tell the clients that the process is gone. Each then fails the cells that it sent before the `line`."""
         self._open.clear()
         self._unanswered.clear()
         self._recalled.clear()
         self._subshells.clear()
-        self.held.clear()
         self.history.finish_all()
-        self.idle.set()
-        self._clients.tell(event)
+        self._clients.tell_ended(event, self.draw_line() if line is None else line)
+        self.changes.notify()
 
     def from_client(self, channel: Channel, client: str, message: Message) -> None:
         header = jupyter.header_of(message[HEADER])
-        if header.subshell_id and header.subshell_id not in self._subshells:
-            # A client that slept through a move still names a subshell of the old process.
-            message[HEADER] = jupyter.dumps({**jupyter.loads(message[HEADER]), "subshell_id": None})
         if header.msg_type in _ACTIVITY:
-            self.active_at = time.time()
+            self.note_activity()
         if header.msg_type == "interrupt_request":
             self._interrupt()
             self._clients.send(channel, client, self._author.reply(message, {"status": "ok"}))
-        elif channel != Channel.SHELL and self.running and self._open:
-            self.running.send(channel, client, message)  # the cell may be waiting for this
-        elif self._process is None:
-            self.held.append((channel, client, message))
-        elif header.msg_type in CELLS and not self.resources:
-            self.held.append((channel, client, message))
-            self._need_resources()
-        elif header.msg_type == "kernel_info_request" and channel == Channel.SHELL and self._busy_for_others(client):
-            self._introduce(self._process, client, message)
+        elif header.msg_type in CELLS and self.pending:
+            self.pending.append((channel, client, message))  # it must not overtake a cell that waits
+            self.release()
         else:
+            self._route(channel, client, message, header)
+        self.explain(self.explanation)
+
+    def _route(self, channel: Channel, client: str, message: Message, header: jupyter.Header) -> None:
+        process = self._gate.process
+        if header.subshell_id and header.subshell_id not in self._subshells:
+            # A client that slept through a move still names a subshell of the old process.
+            message[HEADER] = jupyter.dumps({**jupyter.loads(message[HEADER]), "subshell_id": None})
+        if channel != Channel.SHELL and process and self._open:
+            process.send(channel, client, message)  # the cell may be waiting for this
+        elif not (process and self._gate.serving) or (header.msg_type in CELLS and not self._gate.admit_cell()):
+            self.pending.append((channel, client, message))
+        elif header.msg_type == "kernel_info_request" and channel == Channel.SHELL and self._busy_for_others(client):
+            self._introduce(process, client, message)
+        elif header.msg_type != "execute_request" or not self._refused(channel, client, message):
             if header.msg_type in CELLS and channel == Channel.SHELL:
                 self._open[header.msg_id] = self._unanswered[header.msg_id] = _Open(client, message)
-                self.idle.clear()
+                self._clients.announce([])
                 self.on_busy()
-            self._process.send(channel, client, message)
+            process.send(channel, client, message)
+
+    def refuse_next(self, ename: str, evalue: str) -> bool:
+        """Fail the next cell in place of running it, if it asks to stop on errors, as a notebook's cells do.
+
+        The cells that already wait behind it fail too. Returns whether there were any such cells.
+        """
+        self._refusal = ename, f"{evalue} This cell did not run. Run it again to go on all the same."
+        waited = len(self.pending)
+        for message in list(self.pending):
+            if _stops_on_error(message[2]):
+                self.pending.remove(message)
+                self._fail(*message, *self._refusal)
+        if len(self.pending) < waited:
+            self._refusal = None
+        return self._refusal is None
+
+    def _refused(self, channel: Channel, client: str, message: Message) -> bool:
+        if self._refusal is None or jupyter.loads(message[CONTENT]).get("silent"):
+            return False
+        refusal, self._refusal = self._refusal, None
+        if refused := _stops_on_error(message):
+            self._fail(channel, client, message, *refusal)
+        return refused
 
     def from_kernel(self, channel: Channel, client: str, message: Message) -> None:
         msg_type = jupyter.header_of(message[HEADER]).msg_type
@@ -133,13 +186,13 @@ class Cells:
             msg_id = jupyter.header_of(message[PARENT]).msg_id
             cell = self._unanswered.pop(msg_id, None)
             after_output = cell is not None and not cell.interrupted
-            if cell is None and (aborted := [h for h in self.held if _id(h[2]) == msg_id]):
-                self.held.remove(aborted[0])  # recalled, but the cell before it failed
+            if cell is None and (aborted := [h for h in self.pending if _id(h[2]) == msg_id]):
+                self.pending.remove(aborted[0])  # recalled, but the cell before it failed
                 self._clients.publish(self._author.status("idle", message[PARENT]))
         self._clients.send(channel, client, message, after_output=after_output)
 
     def _note_status(self, message: Message) -> bool:
-        """Whether clients should see it."""
+        """Note a cell's start or end. Returns whether clients should see the message."""
         msg_id, idle = jupyter.header_of(message[PARENT]).msg_id, b'"idle"' in bytes(message[CONTENT])
         if msg_id in self._recalled:
             if idle:
@@ -150,29 +203,32 @@ class Cells:
             if idle:
                 del self._open[msg_id]
                 self.history.finish(msg_id)
-                self.active_at = time.time()
-                if not self._open:
-                    self.idle.set()
+                self.note_activity()
+                self.changes.notify()
         return True
 
     def _interrupt(self) -> None:
-        self.fail_held("KeyboardInterrupt", "The cell was interrupted before it started.")
+        self.fail_pending("KeyboardInterrupt", "The cell was interrupted before it started.")
+        self._gate.on_interrupt()
         for cell in self._unanswered.values():
             cell.interrupted = True
         self._clients.let_replies_overtake()
-        if self.running:
-            self.running.interrupt()
+        if self._gate.process and (self._gate.serving or self._open):  # a save or a restore is not interrupted
+            self._gate.process.interrupt()
 
-    def fail_held(self, ename: str, evalue: str) -> None:
-        held, self.held = self.held, []
-        for channel, client, message in held:
-            if jupyter.header_of(message[HEADER]).msg_type in CELLS:
-                outputs, reply = self._author.failure(message, ename, evalue)
-                for output in outputs:
-                    self._clients.publish(output)
-                self._clients.send(channel, client, reply, after_output=True)
-            else:
-                self.held.append((channel, client, message))
+    def fail_pending(self, ename: str, evalue: str) -> None:
+        """Answer each pending cell with this error."""
+        cells = [message for message in self.pending if _is_cell(message[2])]
+        self.pending = [message for message in self.pending if not _is_cell(message[2])]
+        for cell in cells:
+            self._fail(*cell, ename, evalue)
+
+    def _fail(self, channel: Channel, client: str, request: Message, ename: str, evalue: str) -> None:
+        outputs, reply = self._author.failure(request, ename, evalue)
+        for output in outputs:
+            self._clients.publish(output)
+        self._clients.send(channel, client, reply, after_output=True)
+        self.changes.notify()
 
     def marked_history(self, mark: str) -> list[Cell]:
         self._clients.publish(
@@ -180,14 +236,18 @@ class Cells:
         )
         return self.history.cells()
 
-    def say_to_waiting(self, text: str) -> None:
-        for _, _, message in self.held:
-            if jupyter.header_of(message[HEADER]).msg_type == "execute_request":
-                return self._clients.publish(self._author.notice(text, message[HEADER]))
+    def explain(self, explanation: str | None) -> None:
+        """Set why cells wait, and say it under the first of them, now or when it comes."""
+        self.explanation = explanation
+        for _, _, message in self.pending if explanation else []:
+            if explanation and (header := jupyter.header_of(message[HEADER])).msg_type == "execute_request":
+                if self._explained != (header.msg_id, explanation):
+                    self._explained = header.msg_id, explanation
+                    self._clients.publish(self._author.notice(explanation, message[HEADER]))
+                return
 
     def recall(self) -> list[str]:
-        """Hold everything from now on, and take back the cells that have not started. Returns their ids."""
-        self._process = None
+        """Take back from the process the cells that it has not started, and make them pending. Returns their ids."""
         queued = [
             msg_id
             for msg_id, cell in self._open.items()
@@ -199,7 +259,7 @@ class Cells:
         for msg_id in reversed(queued):
             cell = self._open.pop(msg_id)
             del self._unanswered[msg_id]
-            self.held.insert(0, (Channel.SHELL, cell.client, cell.message))
+            self.pending.insert(0, (Channel.SHELL, cell.client, cell.message))
         self._recalled.update(queued)
         return queued
 
@@ -207,7 +267,7 @@ class Cells:
         return bool(self._open) and all(cell.client != client for cell in self._open.values())
 
     def _introduce(self, process: Process, client: str, request: Message) -> None:
-        """Greet a client that attaches in the middle of a cell, which it would otherwise have to wait out."""
+        """Answer the kernel_info_request of a client that attaches during a cell, so that it need not wait that out."""
         self._clients.publish(self._author.status("busy", request[HEADER]))
         self._clients.send(Channel.SHELL, client, self._author.reply(request, process.info))
         self._clients.publish(self._author.status("idle", request[HEADER]))
@@ -216,3 +276,14 @@ class Cells:
 
 def _id(message: Message) -> str:
     return jupyter.header_of(message[HEADER]).msg_id
+
+
+def _is_cell(message: Message) -> bool:
+    return jupyter.header_of(message[HEADER]).msg_type in CELLS
+
+
+def _stops_on_error(message: Message) -> bool:
+    if jupyter.header_of(message[HEADER]).msg_type != "execute_request":
+        return False
+    content = jupyter.loads(message[CONTENT])
+    return bool(content.get("stop_on_error", True) and not content.get("silent"))

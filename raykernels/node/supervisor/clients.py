@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import os
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import IO
@@ -15,14 +16,15 @@ from ... import config
 from ...errors import RayKernelsError
 from ...net import blobs
 from ...net.connection import Connection, ConnectionLost, Transport
-from ...net.rpc import Dispatcher, handler, spawn
+from ...net.retry import Backoff
+from ...net.rpc import Dispatcher, handler
 from ...net.stream import Stream
-from ...net.tasks import within
+from ...net.tasks import Changes, TaskGroup, within
 from ...wire import frames, jupyter
-from ...wire.calls import Call, Op, ProtocolError, R, decode, encode
+from ...wire.calls import Call, Op, ProtocolError, R, decode, encode, encode_lossy
 from ...wire.frames import Kind
 from ...wire.journal import Entry, Journal, Part
-from ...wire.ops import Ended, Event, Leave
+from ...wire.ops import Ended, Leave, Notice
 from ...wire.session import CALL_CHANNELS, Attach, Attached, Channel, Ledger
 from .spill import DiskSpill
 
@@ -30,7 +32,7 @@ log = logging.getLogger(__name__)
 MAX_CLIENTS = 64
 FORGET_AFTER = 86400
 """How long unread output is kept for a client that is not the owner."""
-Held = tuple[Channel, str, jupyter.Message]
+Pending = tuple[Channel, str, jupyter.Message]
 """A client's message that the kernel has not been given yet."""
 
 
@@ -47,10 +49,10 @@ class _Saved(Struct):
     journals: dict[int, tuple[int, list[Entry]]]
 
 
-class _Head(Struct):
+class _Head(Struct, rename={"pending": "held"}):
     iopub_end: int
     clients: dict[str, _Saved]
-    held: list[tuple[Channel, str, list[bytes]]]
+    pending: list[tuple[Channel, str, list[bytes]]]
     version: int = 1
 
 
@@ -64,51 +66,73 @@ class Clients:
         self._connection: Connection | None = None
         self._connected_at = 0.0
         self._iopub = Journal()
-        self._progress = asyncio.Event()
+        self._progress = Changes()
+        self._tasks = TaskGroup()
+        self._announcements: list[str] = []
         self.connected = asyncio.Event()
-        self.open = False
+        self._accepting = False
         dispatcher.add(self)
 
     def begin(self, caps: config.Journal, start: int = 0) -> None:
+        """Begin with no clients and no output."""
         self._iopub = Journal(DiskSpill(), caps.memory, caps.disk, start)
-        self._connected_at = self._loop.time()
-        self.open = True
+        self._clients.clear()
 
-    async def stay_connected(self, dial: Callable[[int], Awaitable[Transport]]) -> None:
-        """`dial` is told how many attempts in a row have failed."""
-        failures = 0
-        while True:
-            connection = Connection(await dial(failures), tick=4)
+    def accept(self, accepting: bool) -> None:
+        """Say whether clients may attach. If not, those that are attached are disconnected."""
+        if accepting and not self._accepting:
+            self._connected_at = self._loop.time()
+        self._accepting = accepting
+        if not accepting:
+            self._hang_up()
+
+    def close(self) -> None:
+        self._tasks.cancel()
+        for client in self._clients.values():
+            if client.stream:
+                client.stream.flush()
+        self._hang_up()
+        if self._connection:
+            self._connection.close()
+
+    def stay_connected(self, dial: Callable[[int], Awaitable[Transport]]) -> None:
+        """Keep a connection to the relay until `close`. `dial` is told how many attempts in a row have failed."""
+
+        async def connect() -> Connection:
+            connection = self._connection = Connection(await dial(backoff.failures), tick=4)
             connection.on_data = self._on_data
-            try:
-                self._connection = connection
-                await connection.open(actor=self._name)
-            except RayKernelsError:
-                failures += 1
-                await asyncio.sleep(min(0.05 * failures, 1))
-                continue
-            failures, self._connected_at = 0, self._loop.time()
-            self.connected.set()
-            await connection.lost
-            self.connected.clear()
-            self.hang_up()
+            await connection.open(actor=self._name)
+            return connection
+
+        async def keep() -> None:
+            while True:
+                connection = await backoff.retry(connect, RayKernelsError)
+                backoff.reset()
+                self._connected_at = self._loop.time()
+                self.connected.set()
+                log.info("The connection to the relay was lost: %s", await asyncio.shield(connection.lost))
+                self.connected.clear()
+                self._hang_up()
+
+        backoff = Backoff("connect to the relay", 0.05)
+        self._tasks.spawn(keep())
 
     async def call(self, op: Op[R]) -> R:
         """Ask the relay, waiting out its restart."""
-        for _ in range(3):
-            if await within(30, self.connected) and self._connection:
-                try:
-                    return await self._connection.call(op)
-                except ConnectionLost:
-                    await asyncio.sleep(0.1)
-        raise ConnectionLost("The kernel's node cannot reach the relay.")
+
+        async def attempt() -> R:
+            if not await within(30, self.connected) or self._connection is None:
+                raise ConnectionLost("The kernel's node cannot reach the relay.")
+            return await self._connection.call(op)
+
+        return await Backoff(f"ask the relay for {op.wire_name}", 0.1, tries=3).retry(attempt, ConnectionLost)
 
     async def upload(self, name: str, file: IO[bytes]) -> None:
         await blobs.upload(self, name, file, actor=self._name)
 
     def silence(self, client: str) -> float:
         """For how long we could have heard from `client`, and have not."""
-        if not self.connected.is_set():
+        if not self.connected.is_set() or not self._accepting:
             return 0
         heard = known.heard if (known := self._clients.get(client)) else 0
         return self._loop.time() - max(heard, self._connected_at)
@@ -126,11 +150,23 @@ class Clients:
             if client.stream:
                 client.stream.wake()
 
-    def tell(self, event: Event, *, after_output: bool = True) -> None:
-        for name, client in self._clients.items():
-            if isinstance(event, Ended):
-                event = replace(event, shell=client.ledger.received[Channel.SHELL])
-            self.send(Channel.SHELL, name, [encode(event)], after_output=after_output)
+    def received(self) -> dict[str, int]:
+        """How far each client's shell messages have come."""
+        return {name: client.ledger.received[Channel.SHELL] for name, client in self._clients.items()}
+
+    def tell_ended(self, event: Ended, received: dict[str, int]) -> None:
+        for name in self._clients:
+            self.send(Channel.SHELL, name, [encode(replace(event, shell=received.get(name, 0)))], after_output=True)
+
+    def notice(self, text: str) -> None:
+        for name in self._clients:
+            self.send(Channel.SHELL, name, [encode_lossy(Notice(text))])
+
+    def announce(self, notices: list[str]) -> None:
+        """Give notices to the known clients, and to each new one until this is called again."""
+        self._announcements = notices
+        for text in notices:
+            self.notice(text)
 
     def let_replies_overtake(self) -> None:
         """After an interrupt, the user wants to know that it stopped more than to see the rest of the flood."""
@@ -151,22 +187,22 @@ class Clients:
         ]
 
     async def drain(self, seconds: float, *, absent_too: bool = False) -> None:
-        deadline = self._loop.time() + seconds
-        while any(absent_too or self._clients[name].stream for name in self.behind()):
-            self._progress.clear()
-            if not await within(deadline - self._loop.time(), self._progress):
-                return
+        """Wait until the attached clients, or all, have read their output."""
+        await self._progress.until(
+            lambda: not any(absent_too or self._clients[name].stream for name in self.behind()), seconds
+        )
 
-    def hang_up(self) -> None:
+    def _hang_up(self) -> None:
         for number in list(self._streams):
             self._close(number)
 
     @handler
-    async def leave(self, op: Leave, client: str) -> None:
-        self._loop.call_later(0.05, self.forget, client)  # once the answer has gone
+    async def leave(self, op: Leave) -> None:
+        """`_answer` forgets the client, once this answer is on its way."""
 
     def forget_absent(self, owner: str | None) -> None:
         for name in [name for name in self._clients if name != owner and self.silence(name) > FORGET_AFTER]:
+            log.info("The client %s is forgotten, with its unread output, since it has been away for a day.", name)
             self.forget(name)
 
     def forget(self, name: str) -> None:
@@ -178,7 +214,7 @@ class Clients:
 
     def _on_data(self, number: int, payload: Part | None) -> None:
         try:
-            if payload is None or not self.open:
+            if payload is None or not self._accepting:
                 self._close(number, tell=payload is not None)
             elif number in self._streams:
                 self._receive(self._streams[number], payload)
@@ -207,6 +243,8 @@ class Clients:
         self._streams[number] = attach.client
         answer = Attached(resumed, ledger.received, ledger.acknowledged[Channel.IOPUB])
         self._connection.send(frames.prefix(Kind.DATA, number) + encode(answer))
+        for text in [] if resumed else self._announcements:
+            self.send(Channel.SHELL, attach.client, [encode_lossy(Notice(text))])
         self._trim()
 
     def _new_ledger(self) -> Ledger:
@@ -221,7 +259,7 @@ class Clients:
         client.heard, session = self._loop.time(), client.stream.session
         for channel, parts, _ in client.stream.receive(payload):
             if channel in CALL_CHANNELS:
-                spawn(self._answer(channel, name, decode(parts[0], Call)))
+                self._tasks.spawn(self._answer(channel, name, client, decode(parts[0], Call)))
             elif channel == Channel.IOPUB:
                 raise ProtocolError("a message on iopub")
             else:
@@ -232,23 +270,29 @@ class Clients:
             client.ledger.trim()
             self._trim()
 
-    async def _answer(self, channel: Channel, client: str, call: Call) -> None:
-        self.send(channel, client, [encode(await self._dispatcher.answer(call, client))])
+    async def _answer(self, channel: Channel, name: str, client: _Client, call: Call) -> None:
+        answer = encode(await self._dispatcher.answer(call, name))
+        if self._clients.get(name) is client:  # or it has begun anew, and its calls are numbered anew
+            self.send(channel, name, [answer])
+            if call.name == Leave.wire_name:
+                if client.stream:
+                    client.stream.flush()
+                self.forget(name)
 
     def _trim(self) -> None:
         cursors = (client.ledger.acknowledged[Channel.IOPUB] for client in self._clients.values())
         self._iopub.trim(min(cursors, default=self._iopub.end))
-        self._progress.set()
+        self._progress.notify()
 
     def _close(self, number: int, tell: bool = True) -> None:
         if (name := self._streams.pop(number, None)) and (stream := self._clients[name].stream):
             self._clients[name].stream = None
             stream.close()
-            self._progress.set()
+            self._progress.notify()
         elif tell and self._connection:
             self._connection.send(frames.prefix(Kind.CLOSE, number))
 
-    def save(self, file: IO[bytes], held: list[Held]) -> None:
+    def save(self, file: IO[bytes], pending: list[Pending]) -> None:
         """Write what another actor needs to go on where we stop. Nobody may be attached."""
 
         def write(value: object) -> None:
@@ -264,19 +308,26 @@ class Clients:
                 if channel != Channel.IOPUB
             }
             saved[name] = _Saved(ledger.acknowledged, ledger.received, journals)
-        write(_Head(self._iopub.end, saved, held))  # type: ignore[arg-type]
+        write(_Head(self._iopub.end, saved, pending))  # type: ignore[arg-type]
         for entries in self._iopub.blocks():
             write(entries)
 
-    def load(self, file: IO[bytes], caps: config.Journal) -> list[Held]:
+    def load(self, file: IO[bytes], caps: config.Journal) -> list[Pending]:
+        """Go on from what `save` wrote, and return the pending messages. Raises `ProtocolError` if it is damaged."""
+
         def read() -> bytes:
-            return file.read(int.from_bytes(file.read(8), "big"))
+            return file.read(min(int.from_bytes(file.read(8), "big"), size))
+
+        size = os.fstat(file.fileno()).st_size
 
         head: _Head = decode(read(), _Head)
         self.begin(caps, start=head.iopub_end)
         while data := read():
             for entry in decode(data, list[Entry]):
                 self._iopub.add(entry)
+        unread = any(saved.acknowledged[Channel.IOPUB] < head.iopub_end for saved in head.clients.values())
+        if self._iopub.end != head.iopub_end or (unread and not self._iopub.read(0)):
+            raise ProtocolError("output that is cut short")
         for name, saved in head.clients.items():
             ledger = self._new_ledger()
             ledger.acknowledged, ledger.received = saved.acknowledged, saved.received
@@ -285,4 +336,4 @@ class Clients:
                 for entry in entries:
                     ledger.journals[channel].add(entry)
             self._clients[name] = _Client(ledger, self._loop.time())
-        return [(channel, client, list(message)) for channel, client, message in head.held]
+        return [(channel, client, list(message)) for channel, client, message in head.pending]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import itertools
 import random
 import time
@@ -12,8 +11,11 @@ from dataclasses import dataclass, field
 
 import psutil
 
+from ... import logs
 from ...errors import InvalidRequest, RayKernelsError
+from ...net.retry import Backoff
 from ...net.rpc import handler
+from ...net.tasks import limited
 from ...wire.ports import PIECE, PortCheck, PortClose, PortConnect, PortRead, PortWrite
 from ..sandbox import network
 
@@ -41,21 +43,14 @@ class PortService:
 
     @handler
     async def check(self, op: PortCheck) -> None:
-        deadline = time.monotonic() + STARTING
-        while True:
-            try:
-                await self._host(op.port)
-                return
-            except InvalidRequest:
-                if time.monotonic() > deadline:
-                    raise
-            await asyncio.sleep(0.1)
+        backoff = Backoff(f"find a server on port {op.port}", 0.1, 0.1, timeout=STARTING)
+        await backoff.retry(lambda: self._host(op.port), InvalidRequest)
 
     @handler
     async def connect(self, op: PortConnect) -> int:
         host = await self._host(op.port)
         try:
-            reader, writer = await asyncio.wait_for(self._open(host, op.port), 10)
+            reader, writer = await limited(10, self._open(host, op.port))
         except (OSError, asyncio.TimeoutError) as error:
             raise RayKernelsError(f"The kernel's server on port {op.port} does not accept: {error!r}.") from None
         if len(self._connections) >= MAX_CONNECTIONS:
@@ -136,7 +131,7 @@ def _listening(pid: int) -> dict[int, str]:
         return {}
     ports: dict[int, str] = {}
     for process in processes:
-        with contextlib.suppress(psutil.Error):
+        with logs.ignoring(f"list the sockets of {process.pid}", psutil.Error):
             for socket in process.net_connections("tcp"):
                 if socket.status == psutil.CONN_LISTEN and socket.laddr:
                     ports.setdefault(socket.laddr.port, socket.laddr.ip)

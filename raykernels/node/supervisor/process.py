@@ -15,10 +15,12 @@ from typing import Any
 
 import zmq
 
+from ... import logs
 from ...errors import InvalidRequest, IsolationUnavailable, KernelDied
-from ...net.rpc import Dispatcher, spawn
+from ...net.retry import Backoff
+from ...net.rpc import Dispatcher
 from ...net.sockets import AsyncSocket, new_author, new_socket
-from ...net.tasks import within
+from ...net.tasks import TaskGroup, limited, within
 from ...units import format_size
 from ...wire import jupyter
 from ...wire.calls import MAX_CALL, Call, ProtocolError, decode, encode
@@ -39,7 +41,7 @@ OnMessage = Callable[[Channel, str, Message], None]
 
 
 class TemplateGone(KernelDied):
-    """Or the prewarmed kernel that it gave us is. Nothing of the user's has run."""
+    """The fork server, or the prewarmed kernel that it gave us, has exited. None of the user's code has run."""
 
 
 def describe_exit(exited: protocol.Line | None) -> str:
@@ -59,7 +61,7 @@ def describe_exit(exited: protocol.Line | None) -> str:
 
 
 async def _next_line(reader: asyncio.StreamReader) -> protocol.Line | None:
-    with contextlib.suppress(OSError):
+    with logs.ignoring("read from the nanny", OSError):
         if line := await reader.readline():
             return protocol.parse(line)
     return None
@@ -71,9 +73,12 @@ class PrewarmedSlot:
     def __init__(self) -> None:
         self._prewarmed: Process | None = None
 
-    def greet(self, template: str | None) -> None:
-        """None is for a kernel that no plain prewarmed kernel can become."""
+    def fill(self, template: str | None) -> None:
+        """Connect to one of that template's, unless one is here. None is for a kernel that none can become."""
         self._prewarmed = self.take(template) or (Process(template, ahead=True) if template else None)
+
+    def empty(self) -> None:
+        self.take(None)
 
     def take(self, template: str | None) -> Process | None:
         """The prewarmed kernel, if it is of that template. Any other is ended."""
@@ -108,8 +113,9 @@ class Process:
         """Why it ended. By then its whole tree is gone."""
         self.ready = Ready()
         self.info: dict[str, Any] = {}
-        """Its kernel_info_reply."""
-        self._greeted = spawn(self._greet_prewarmed()) if ahead else None
+        """The content of its kernel_info_reply."""
+        self._tasks = TaskGroup()
+        self._connecting = self._tasks.spawn(self._connect_ahead()) if ahead else None
 
     async def start(
         self,
@@ -122,18 +128,18 @@ class Process:
         """Returns once the kernel answers."""
         self._wanted = True
         try:
-            prewarmed = await self._greeted if self._greeted else None
+            prewarmed = await self._connecting if self._connecting else None
             if prewarmed is None:
                 await self._reach(sandbox_spec)
             self._on_message, self._inside, self._limits = on_message, inside, limits
             self._say(claim)
             self.follow_limits()  # its start already runs its user's code
-            await asyncio.wait_for(self._become_ready(), ANSWER_WITHIN if sandbox_spec else None)
+            await limited(ANSWER_WITHIN if sandbox_spec else None, self._become_ready())
             self._server = await asyncio.start_unix_server(
                 self._serve_inside, f"{self.ready.folder}/{protocol.ACTOR_SOCKET}"
             )
-            if self.ready.connection != prewarmed:  # else it has been greeted
-                await asyncio.wait_for(self._greet(), ANSWER_WITHIN)
+            if self.ready.connection != prewarmed:  # else it has answered already
+                await limited(ANSWER_WITHIN, self._wait_until_answers())
         except BaseException as error:
             self.kill()
             if isinstance(error, asyncio.TimeoutError):
@@ -147,7 +153,7 @@ class Process:
             )
         except OSError:
             raise TemplateGone from None
-        spawn(self._watch(reader))
+        self._tasks.spawn(self._watch(reader))
         if self._killed:
             self._writer.close()
         elif sandbox_spec:
@@ -158,7 +164,7 @@ class Process:
             return
         # When a write of its own fails, asyncio stops reading too, and the nanny may just have said why it left.
         data, transport = protocol.line(line), self._writer.transport
-        with contextlib.suppress(ConnectionError):
+        with logs.ignoring("write to the nanny", ConnectionError):
             if not transport.get_write_buffer_size():
                 with contextlib.suppress(BlockingIOError):
                     data = data[os.write(transport.get_extra_info("socket").fileno(), data) :]
@@ -172,13 +178,13 @@ class Process:
         if not isinstance(answer, Ready):
             raise KernelDied(f"The kernel did not start: {describe_exit(answer)}.")
 
-    async def _greet_prewarmed(self) -> dict[str, Any]:
-        """Returns its connection. Should the claim need a new interpreter, that will have another."""
+    async def _connect_ahead(self) -> dict[str, Any]:
+        """Connect to a prewarmed kernel, and return its connection info. A new interpreter would have other info."""
         await self._reach(None)
         self._say(Peek())
         await self._become_ready()
         try:
-            await asyncio.wait_for(self._greet(), ANSWER_WITHIN)
+            await limited(ANSWER_WITHIN, self._wait_until_answers())
             if not self._wanted:  # the first time of everything is slow
                 await self.ask("execute_request", {"code": "0", "silent": True})
         except (KernelDied, asyncio.TimeoutError):
@@ -187,13 +193,14 @@ class Process:
 
     async def _pin(self, path: str) -> str:
         """A name for the socket at `path` that a sandbox cannot turn into a link to somebody else's."""
+        backoff = Backoff(f"find the kernel's socket {path}", 0.01, 0.01)
         while not self.exited.done():
-            with contextlib.suppress(FileNotFoundError):
+            if os.path.lexists(path):
                 self._pinned.append(descriptor := os.open(path, os.O_PATH | os.O_NOFOLLOW))
                 if not stat.S_ISSOCK(os.fstat(descriptor).st_mode):
                     raise KernelDied("The kernel did not start: one of its sockets is not a socket.")
                 return f"/proc/self/fd/{descriptor}"
-            await asyncio.sleep(0.01)
+            await backoff.wait("the kernel has yet to make it")
         raise KernelDied(f"The kernel died: {self.exited.result()}.")
 
     async def _connect(self) -> None:
@@ -213,7 +220,7 @@ class Process:
             socket.connect(f"ipc://{path}")
             self._streams[channel] = AsyncSocket(socket, functools.partial(self._on_frames, channel))
 
-    async def _greet(self) -> None:
+    async def _wait_until_answers(self) -> None:
         await self._connect()
         # Output that is published before our subscription arrives is lost, so ask until some is heard.
         self.info = await self.ask("kernel_info_request", {})
@@ -235,7 +242,7 @@ class Process:
             waiting.set_result(message)
 
     def send(self, channel: Channel, client: str, message: Message) -> None:
-        if not self.exited.done():
+        if channel in self._streams:
             self.follow_limits()
             identities = [client.encode(), *jupyter.identities_of(message)]
             self._streams[channel].send(self._signer.seal(message, identities))
@@ -246,8 +253,12 @@ class Process:
             self._limits_set = limits
             self._say(limits)
 
+    def tell(self, msg_type: str, content: dict[str, Any]) -> None:
+        """Send a request of our own, whose reply does not matter."""
+        self.send(Channel.SHELL, _OURS.decode(), self._author.write(msg_type, content))
+
     async def ask(self, msg_type: str, content: dict[str, Any]) -> dict[str, Any]:
-        """A request of our own, which clients do not see. It waits behind the cells before it."""
+        """Send a request of our own, which waits behind earlier cells, and return the reply. Clients see neither."""
         request = self._author.write(msg_type, content)
         msg_id = jupyter.header_of(request[HEADER]).msg_id
         reply = self._asked[msg_id] = asyncio.get_running_loop().create_future()
@@ -280,7 +291,7 @@ class Process:
         self._killed = True
         if self._writer and not self._writer.is_closing():
             # Only our half is closed: the nanny closes its own when the last process has gone.
-            with contextlib.suppress(OSError):
+            with logs.ignoring("close the socket to the nanny", OSError):
                 (self._writer.write_eof if self.ready.pid else self._writer.close)()
 
     async def _watch(self, reader: asyncio.StreamReader) -> None:
@@ -289,10 +300,12 @@ class Process:
             self._answers.put_nowait(said)
         self._answers.put_nowait(said)
         if isinstance(said, Exited) and said.code:
-            await asyncio.sleep(0.02)  # its last output may still be in ZMQ's hands
+            # Its last output may still be in ZMQ's hands.
+            await asyncio.gather(*(socket.disconnected(1) for socket in self._streams.values()))
         for stream in self._streams.values():
-            stream.drain()
-            stream.close()
+            stream.drain(everything=True)
+        while self._streams:
+            self._streams.popitem()[1].close()
         for handle in (self._server, self._writer):
             if handle:
                 handle.close()
@@ -315,7 +328,7 @@ class Process:
             self._own_calls -= 1
 
     async def _answer_inside(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with contextlib.suppress(OSError, ProtocolError):
+        with logs.ignoring("answer a call from inside the kernel", OSError, ProtocolError):
             request = b""
             while len(request) < MAX_CALL and (data := await reader.read(65536)):
                 request += data

@@ -28,7 +28,7 @@ def test_a_prewarmed_kernel_goes_only_to_a_kernel_of_its_template():
     """The order to stand by may arrive in the middle of a claim for a sandbox, or for another environment."""
 
     async def taken(wanted):
-        (ahead := PrewarmedSlot()).greet("/no/such/template")
+        (ahead := PrewarmedSlot()).fill("/no/such/template")
         return bool(ahead.take(wanted)), bool(ahead.take("/no/such/template"))
 
     found = [asyncio.run(taken(wanted)) for wanted in ("/no/such/template", "/another", None)]

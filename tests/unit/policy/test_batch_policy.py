@@ -64,7 +64,7 @@ def test_consent(fields, default, expected):
         {"actor": Actor("raykernels", "raykernels.cluster.preemption.preemptor")},
         {"actor": Actor("_ray_internal_dashboard", "anything")},
         {"actor": Actor("anonymous", "ray.data._internal.stats")},
-        {"resources": {"CPU": 1, batch.HOLD + "7-0": 1}},
+        {"resources": {"CPU": 1, batch.PLACEHOLDER + "7-0": 1}},
     ],
 )
 def test_no_setting_exposes_serve_rays_actors_or_ours(fields):

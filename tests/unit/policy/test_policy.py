@@ -1,149 +1,52 @@
-"""The controller's decisions, driven through a simulated cluster."""
+"""The controller's decisions, one at a time. `tests/simulation` drives the controller itself."""
 
-import heapq
 import itertools
-import random
 import sys
-from collections import Counter
 
 import pytest
 
-from raykernels import Infeasible, QuotaExceeded
-from raykernels.config import Amounts, Config, Quota
+from raykernels import Infeasible
+from raykernels.config import Config, Quota
 from raykernels.model import KernelInfo, Request, State, Usage
 from raykernels.policy import admission, capacity, idle, queue
 from raykernels.policy.capacity import Capacity, Node
-from raykernels.policy.queue import PATIENCE, FairQueue, Ticket
+from raykernels.policy.queue import FairQueue, Ticket
 from raykernels.policy.registry import Record, Registry
-
-SHAPES = [{"CPU": 1}, {"CPU": 0.5}, {"CPU": 2, "memory": 4}, {"CPU": 1, "GPU": 1}, {"CPU": 8}]
 
 
 def info(name, state=State.idle, **fields):
     return KernelInfo(id=name, name=name, namespace=fields.pop("namespace", "n"), state=state, **fields)
 
 
-class World:
-    """Does what the controller does with the policy's answers, with a clock of its own."""
-
-    def __init__(self, seed, nodes, quota):
-        self.chance, self.quota, self.now = random.Random(seed), quota, 0.0
-        self.registry, self.capacity, self.queue = Registry(), Capacity(), FairQueue()
-        self.capacity.observe(Node(str(n), {"CPU": 8, "memory": 16, "GPU": 2 * (n % 2 == 0)}) for n in range(nodes))
-        for node in self.capacity.nodes.values():
-            node.free = node.unheld
-        self.endings, self.lasts, self.waits, self.count, self.refused = [], {}, {}, 0, 0
-
-    def admit(self, want, lasts, namespace):
-        name, self.count = str(self.count), self.count + 1
-        record = Record(request=Request(namespace=namespace, resources=want), info=info(name, namespace=namespace))
-        self.registry.add(record, self.quota)
-        self.queue.add(Ticket(name, namespace, want, {}, self.now))
-        self.lasts[name] = lasts
-        return name
-
-    def arrive(self, want, lasts, namespace):
-        try:
-            return self.admit(want, lasts, namespace)
-        except QuotaExceeded:
-            self.refused += 1
-        finally:
-            self.serve()
-
-    def hold(self, node, kernel, resources):
-        self.capacity.hold(node.id, kernel, resources, self.now)
-        node.free = node.unheld
-
-    def seat(self, ticket, node):
-        self.queue.remove(ticket)
-        self.queue.running[ticket.namespace] += 1
-        self.hold(node, ticket.kernel, ticket.want)
-        self.waits[ticket.kernel] = self.now - ticket.arrived
-        heapq.heappush(self.endings, (self.now + self.lasts[ticket.kernel], ticket.kernel, node.id))
-
-    def serve(self):
-        for ticket in (fronts := self.queue.fronts(self.now)):
-            nodes = queue.open_to(ticket, fronts, self.capacity.nodes.values(), self.now)
-            if node := capacity.best_free(nodes, ticket.kernel, ticket.want, {}, self.now):
-                self.seat(ticket, node)
-                return self.serve()
-
-    def run_until(self, time):
-        while self.endings and self.endings[0][0] <= time:
-            self.now, kernel, node_id = heapq.heappop(self.endings)
-            record = self.registry.records[kernel]
-            self.queue.running[record.info.namespace] -= 1
-            self.hold(self.capacity.nodes[node_id], kernel, None)
-            self.registry.mark_dead(record, "done", self.now)
-            self.serve()
-        self.now = time
-
-    def step(self, gap, lasts):
-        self.run_until(self.now + self.chance.expovariate(1 / gap))
-        self.arrive(self.chance.choice(SHAPES), self.chance.uniform(0, lasts), f"user{self.chance.randrange(5)}")
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_never_over_quota_or_capacity_and_nothing_leaks(seed):
-    world = World(seed, nodes=3, quota=Quota(kernels=4, resources=Amounts({"CPU": 12, "GPU": 2})))
-    for _ in range(300):
-        world.step(gap=3, lasts=100)
-        used = Counter()
-        for (namespace, _), record in world.registry.living.items():
-            used.update(
-                {(namespace, name): amount for name, amount in {**record.request.resources, "kernels": 1}.items()}
-            )
-        assert all(
-            amount <= {"kernels": 4, "CPU": 12, "GPU": 2, "memory": 99}[name] for (_, name), amount in used.items()
-        )
-        for node in world.capacity.nodes.values():
-            assert admission.covers(node.resources, sum(map(Counter, node.held.values()), Counter()))
-    world.run_until(10**9)
-    assert world.refused > 20 and len(world.waits) == 300 - world.refused
-    assert not world.registry.living and not world.queue.fronts(world.now)
-    assert all(node.unheld == node.resources and not node.held for node in world.capacity.nodes.values())
-    for _ in range(4):
-        world.arrive({"CPU": 3}, 1, "user0")
-    assert len(world.registry.living) == 4
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_a_large_request_is_not_starved_by_small_ones(seed):
-    world = World(seed, nodes=1, quota=Quota())
-    for second in range(1000):
-        world.run_until(second)
-        world.arrive({"CPU": 1}, world.chance.uniform(4, 10), "many")
-        if second == 20:
-            large = world.arrive({"CPU": 8}, 1, "one")
-    assert world.waits[large] <= PATIENCE + 11
-
-
-def test_the_namespace_that_runs_fewest_goes_first():
-    world = World(0, nodes=1, quota=Quota())
-    greedy = [world.arrive({"CPU": 4}, 5 + number, "greedy") for number in range(6)]
-    modest = world.arrive({"CPU": 4}, 5, "modest")
-    world.run_until(100)
-    assert world.waits[modest] < world.waits[greedy[2]]
-
-
-def test_the_cost_of_an_event_does_not_grow_with_the_kernels():
+def test_the_cost_of_a_decision_does_not_grow_with_the_kernels():
     """10,000 kernels on 500 nodes, with a queue behind them. The cost is counted in calls, not timed."""
 
     def calls_per_event(count):
-        world, calls, share = World(0, nodes=500, quota=Quota()), itertools.count(), 8 * 500 / count
-        for number, node in zip(range(count), itertools.cycle(world.capacity.nodes.values())):
-            world.admit({"CPU": share}, 1 + number, f"user{number % 5}")
-            world.seat(world.queue.fronts(0)[0], node)
-        for number in range(count // 2):
-            world.admit({"CPU": share}, 10**6, f"user{number % 5}")
+        registry, nodes, waiting, want = Registry(), Capacity(), FairQueue(), {"CPU": 8 * 500 / count}
+        nodes.observe(Node(str(number), {"CPU": 8}) for number in range(500))
+
+        def admit(name):
+            namespace = f"user{int(name) % 5}"
+            request = Request(namespace=namespace, resources=want)
+            registry.add(Record(request=request, info=info(name, namespace=namespace)), Quota())
+            return Ticket(name, namespace, want, {}, 0)
+
+        for number in range(count):
+            nodes.account(str(number % 500), admit(str(number)).kernel, want, 0)
+        for number in range(count, count + count // 2):
+            waiting.add(admit(str(number)))
+        calls = itertools.count()
         sys.setprofile(lambda *_: next(calls))
         try:
-            for second in range(1, 6):
-                world.run_until(second)
-                world.arrive({"CPU": share}, 10**6, "user0")
+            registry.mark_dead(registry.records["7"], "done", 1)
+            nodes.account("7", "7", None, 1)
+            waiting.add(admit(str(2 * count)))
+            [ticket] = fronts = waiting.fronts(1)
+            chosen = capacity.best_free(queue.open_to(ticket, fronts, nodes.nodes.values(), 1), "new", want, {}, 1)
+            waiting.remove(ticket)
         finally:
             sys.setprofile(None)
-        assert len(world.waits) == count + 5
+        assert chosen.id == "7"
         return next(calls)
 
     assert calls_per_event(10_000) < 1.1 * calls_per_event(1000)

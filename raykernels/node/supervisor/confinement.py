@@ -3,28 +3,27 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import functools
+import logging
 import os
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
-from ... import paths
+from ... import logs, paths
 from ...errors import InvalidRequest, IsolationUnavailable
-from ...net.rpc import spawn
-from ...node import environment
-from ...node.inkernel import no_ray
-from ...node.linux import cgroups
-from ...node.linux.children import descendants_of
-from ...node.protocol import Claim, Limits, Ready, SandboxSpec
-from ...node.sandbox import disk, view
+from ...net.tasks import TaskGroup
 from ...policy.admission import profile_of
 from ...units import format_size
 from ...wire.service import Assignment
-from ..private import drain
+from .. import environment
+from ..linux import cgroups
+from ..linux.children import descendants_of
+from ..protocol import Claim, Limits, Ready, SandboxSpec
+from ..sandbox import disk, view
 
 MIN_MARGIN = 128 * 2**20
 _SECRET_FILES = ("RAY_AUTH_TOKEN_PATH", "RAY_TLS_SERVER_KEY")
@@ -33,7 +32,7 @@ _RAY_FILES = ("RAY_AUTH_TOKEN_PATH", "RAY_TLS_*")
 
 @functools.cache
 def _raylet() -> dict[str, str]:
-    """Its flags."""
+    """The flags that this node's raylet was started with."""
     try:
         arguments = psutil.Process(int(os.environ["RAY_RAYLET_PID"])).cmdline()
     except (KeyError, psutil.Error):
@@ -41,9 +40,16 @@ def _raylet() -> dict[str, str]:
     return {name[2:]: value for name, _, value in (argument.partition("=") for argument in arguments)}
 
 
+class RayNode(NamedTuple):
+    """What the actor, which imports Ray, knows of the cluster and of this node."""
+
+    address: str
+    usable_cpus: Callable[[], float]
+
+
 class Confinement:
-    def __init__(self, assignment: Callable[[], Assignment]) -> None:
-        self._assignment = assignment
+    def __init__(self, assignment: Callable[[], Assignment], ray: RayNode, tasks: TaskGroup) -> None:
+        self._assignment, self._ray, self._tasks = assignment, ray, tasks
         request, config = assignment().request, assignment().config
         self.sandboxed = request.isolation in ("sandbox", "node")
         self.whole_node = request.isolation == "node"
@@ -59,7 +65,7 @@ class Confinement:
 
     @property
     def memory_limit(self) -> int:
-        """Zero if it has none."""
+        """The kernel's limit in bytes, or zero if it has none."""
         default = self._assignment().config.sandbox.memory if self.sandboxed and not self.whole_node else 0
         return int(self._assignment().request.resources.get("memory", default))
 
@@ -79,7 +85,7 @@ class Confinement:
     def grant(self, variables: dict[str, str], gpu_ids: list[str]) -> dict[str, str]:
         """The variables that tell a kernel its grant, as it is seen from inside."""
         if self.whole_node:
-            threads = environment.thread_variables(drain.usable_cpus())
+            threads = environment.thread_variables(self._ray.usable_cpus())
             return {name: count for name, count in threads.items() if name in variables}
         if self.sandboxed and (devices := self._devices(gpu_ids)):  # CUDA numbers those that it can open
             return {**variables, "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(len(devices))))}
@@ -95,7 +101,7 @@ class Confinement:
         if not self.has_ray:
             ours = {name: value for name, value in ours.items() if not name.startswith("RAY_")}
             ours.pop("RAYKERNELS_RUNTIME_ENV", None)
-            ours["RAY_RUNTIME_ENV_HOOK"] = no_ray.HOOK
+            ours["RAY_RUNTIME_ENV_HOOK"] = "raykernels.node.inkernel.no_ray.hook"
         elif "RAY_AUTH_TOKEN_PATH" not in ours and (token := Path.home() / ".ray/auth_token").exists():
             ours.setdefault("RAY_AUTH_TOKEN", token.read_text().strip())  # its HOME is another
         return Claim(claim.scratch, cwd, ours, claim.theirs, claim.kernel_name, claim.moved)
@@ -149,10 +155,10 @@ class Confinement:
         if not self.sandboxed:
             return None
         if time.monotonic() > self._measure_at and (self._measuring is None or self._measuring.done()):
-            self._measuring = spawn(self._measure_disk(ready.home))
+            self._measuring = self._tasks.spawn(self._measure_disk(ready.home))
         threads, most = 0, self._assignment().config.sandbox.processes
         for pid in [] if self.whole_node else descendants_of(ready.nanny):
-            with contextlib.suppress(OSError):
+            with logs.ignoring("count a process's threads", OSError, level=logging.DEBUG):
                 threads += os.stat(f"/proc/{pid}/task").st_nlink - 2
         if threads > most + 8:  # the few that hold its sandbox are not its own
             return f"it ran {threads} processes and threads, and its limit is {most}"

@@ -1,0 +1,459 @@
+"""The half of a bridge that follows its kernel's life: starting, attaching, restarting, waking and closing."""
+
+from __future__ import annotations
+
+import asyncio
+import getpass
+import socket
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ... import logs
+from ...errors import KernelDied, KernelNotFound, RayKernelsError
+from ...model import KernelInfo, Request, State
+from ...net.retry import Backoff
+from ...net.rpc import Remote
+from ...net.tasks import Changes, TaskGroup, limited, outcome
+from ...policy.lifecycle import BridgePhase as Phase
+from ...policy.lifecycle import Lifecycle
+from ...sync.workdir import Workdir
+from ...wire import jupyter, ops
+from ...wire.calls import Op, R, call_of, decode
+from ...wire.session import Channel, Delivery
+from .. import exit_watcher, packages
+from ..discovery.clusters import Endpoint
+from .link import Link, Moved
+from .outbox import Outbox
+from .ports import Forwarder
+from .traffic import Traffic
+
+UNOWNED_TIMEOUT = 600
+ANSWER_WITHIN = 30
+"""Jupyter gives a kernel 60 s to answer. If one is still starting by now, the bridge answers in its place."""
+
+_SETTLED = (Phase.READY, Phase.DEAD, Phase.CLOSING, Phase.CLOSED)
+
+
+class _Lane:
+    def __init__(self, bridge: Follower, channel: Channel) -> None:
+        self._bridge, self._channel = bridge, channel
+
+    async def call(self, op: Op[R]) -> R:
+        self._bridge.check()
+        return await self._bridge.link.call(op, self._channel)
+
+
+class Follower:
+    """The owner of a bridge's phase. It changes that as it is asked to, and as the link tells it of the kernel."""
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        info: KernelInfo,
+        request: Request | None = None,
+        env: Mapping[str, str] | None = None,
+        workdir: Path | None = None,
+        *,
+        in_notebook: bool = False,
+    ) -> None:
+        self.info = info
+        self.request = request
+        """What to create the kernel with. It is None if this client has only attached to it."""
+        self._env = dict(env or {})
+        call_of(0, ops.Launch(self._env))  # what cannot be sent is refused before anything is started
+        self.owned = request is not None and not request.detached
+        self._in_notebook = in_notebook
+        self._loop = asyncio.get_running_loop()
+        self._changes = Changes()
+        self._lifecycle = Lifecycle(info.id, Phase.NEW, self._changes.notify)
+        self._tasks = TaskGroup(self.on_bug)
+        self.link = Link(endpoint, info.id, self, request.grace if request and self.owned else UNOWNED_TIMEOUT)
+        self.traffic = Traffic(in_notebook=in_notebook)
+        self.notice = self.traffic.notice
+        self._workdir = Workdir(self.remote(Channel.FILES), workdir, self.notice) if workdir else None
+        if self._workdir:
+            self._workdir.kernel_name = lambda: self.info.name
+        self._forwarder = Forwarder(self.remote(Channel.PORTS))
+        self._outbox = Outbox(self.link, self.traffic, self._workdir, self._tasks, lambda: self._takes_messages)
+        self.error: RayKernelsError | None = None
+        """Why there is no kernel. It is set on entering DEAD, and at the latest on entering CLOSED."""
+        self.stopped_on_purpose = False
+        self.start_on_demand = False
+        """Whether the next cell revives a dead kernel."""
+        self._slow = False
+        """Whether the kernel is known to be slow to come, so that the bridge answers what it can in its place."""
+        self._ended_early: ops.Ended | None = None
+        """The kernel's end, if that was heard before the answer to its launch."""
+        self._restart: asyncio.Task[None] | None = None
+        self._preparing: asyncio.Task[None] | None = None
+        self._waking: asyncio.Task[None] | None = None
+        self.on_death: Callable[[], object] = lambda: None
+
+    @property
+    def phase(self) -> Phase:
+        return self._lifecycle.phase
+
+    @property
+    def closed(self) -> bool:
+        return self.phase == Phase.CLOSED
+
+    @property
+    def _leaving(self) -> bool:
+        return self.phase in (Phase.CLOSING, Phase.CLOSED)
+
+    @property
+    def _takes_messages(self) -> bool:
+        """Cells that follow a restart wait here until it is done, so that they run in the new process."""
+        return self.phase == Phase.READY and self._restart is None
+
+    def _enter(self, phase: Phase, cause: str) -> None:
+        if phase != self.phase:
+            self._lifecycle.enter(phase, cause)
+        if self._workdir and phase not in (Phase.READY, Phase.CLOSING):
+            self._workdir.pause()
+
+    def _was_closed(self) -> KernelDied:
+        return KernelDied(f"The kernel {self.info.name!r} was closed. Start another.")
+
+    def on_bug(self, error: BaseException) -> None:
+        self.on_gone(RayKernelsError(f"raykernels lost track of the kernel {self.info.name!r}: {error!r}"))
+
+    def check(self) -> None:
+        if error := self.error:
+            raise error
+        self._check_link()
+
+    def _check_link(self) -> None:
+        down_since = self.link.down_since
+        if down_since and self._loop.time() > down_since + max(self.link.timeout, 60):
+            raise self.link.unreachable()
+
+    def remote(self, channel: Channel) -> Remote:
+        return _Lane(self, channel)
+
+    # Starting, restarting and closing.
+
+    def begin_start(self) -> asyncio.Task[None]:
+        """Create the kernel, or bring a dead one back. The task ends once the kernel answers."""
+        self._prepare_start()
+        return self._tasks.spawn(self._start())
+
+    async def start(self) -> None:
+        await outcome(self.begin_start(), self._was_closed)
+
+    def _prepare_start(self) -> None:
+        self.error = self._ended_early = None
+        self.stopped_on_purpose = self.start_on_demand = self._slow = False
+        self.info = replace(self.info, state=State.pending, reason=None)
+        self.link.stop()
+        self._enter(Phase.STARTING, "it was asked for")
+
+    async def _start(self) -> None:
+        assert self.request
+        try:
+            request = await packages.upload_local(self.request, self.link.endpoint)
+        except RayKernelsError as error:
+            self.on_gone(error)
+        else:
+            self.link.open(request, ops.Owner(self.link.client, _whoami()))
+            await self._settle()
+        self.check()
+
+    def begin_attach(self) -> asyncio.Task[None]:
+        """Follow a kernel that exists. The task ends once that answers, or at once if it is asleep or pending."""
+        self._enter(Phase.HIBERNATED if self.info.state == State.hibernated else Phase.CONNECTING, "it was attached to")
+        self.link.open()
+        return self._tasks.spawn(self.reach(30))
+
+    async def attach(self) -> None:
+        await outcome(self.begin_attach(), self._was_closed)
+
+    async def reach(self, timeout: float) -> None:
+        if self.info.state in (State.idle, State.busy, State.parked):
+            await self._changes.until(lambda: self.phase != Phase.CONNECTING, timeout)
+
+    def begin_restart(self) -> asyncio.Task[None]:
+        """Replace the kernel's process, or revive it. Cells that wait are dropped, and later ones wait for this."""
+
+        def done(task: asyncio.Task[None]) -> None:
+            self._restart = None
+            self._tend_outbox(say=False)
+
+        if self._leaving:
+            raise self._was_closed()
+        self._outbox.fail(KernelDied("The kernel was restarted."), quietly=True)
+        if self._restart is None:  # otherwise no cell of ours has run since that one began, and it will do
+            self.link.mend = self.link.down_since is not None
+            self._restart = self._tasks.spawn(self._restart_or_revive())
+            self._restart.add_done_callback(done)
+        return self._restart
+
+    async def restart(self) -> None:
+        await outcome(self.begin_restart(), self._was_closed)
+
+    async def _restart_or_revive(self) -> None:
+        backoff = Backoff("restart the kernel", 0.1)
+        while True:
+            if self.phase == Phase.DEAD:
+                if self.request is None:
+                    raise KernelDied(f"{self.error} Only whoever started it can restart it; start another.")
+                created = self.info.created
+                self._prepare_start()
+                await self._start()
+                if self.info.created != created:  # otherwise it had only been out of reach, and is as it was
+                    return
+            elif self.phase == Phase.HIBERNATED and self.request:
+                await self.link.ask(ops.StopKernel(self.info.id, "it was restarted while hibernated"))
+                self.on_gone(KernelDied("The kernel was restarted."))
+            elif self.phase != Phase.READY:
+                await self._settle()
+            else:
+                try:
+                    self.info = await self.link.call(ops.Restart())
+                    return
+                except KernelDied as error:  # it has moved or died, and the link is about to say which
+                    await self._changes.until(lambda: self.phase != Phase.READY, backoff.pause_after(error))
+                except RayKernelsError:  # its new process did not start
+                    await self._changes.until(lambda: self.phase != Phase.READY, 5)
+                    raise
+
+    async def _settle(self) -> None:
+        """Wait until the kernel is ready or gone, and wake it if it is hibernated."""
+        while self.phase not in _SETTLED:
+            if self.phase == Phase.HIBERNATED:
+                await self.link.ask(ops.Wake(self.info.id))
+            if not await self._changes.until(lambda: self.phase in _SETTLED, 1):
+                self.check()
+
+    async def until_ready(self) -> None:
+        await self._settle()
+        if self.phase != Phase.READY:
+            raise KernelDied(str(self.error or self._was_closed()))
+
+    async def briefly(self, task: asyncio.Task[None], *, until_placed: bool = False) -> None:
+        """Wait for a start or a restart, but only until it is known to be slow. This raises what goes wrong by then.
+
+        With `until_placed` it also returns once a kernel that no node would refuse has its node, so that Jupyter can
+        get its client ready while the process starts.
+        """
+
+        def placed() -> bool:
+            ordinary = self.request and not self.request.kernel_name and not self.info.profile
+            starting = self.phase == Phase.STARTING and self.info.state == State.starting
+            return bool(until_placed and ordinary and self.info.isolation == "process" and starting)
+
+        task.add_done_callback(lambda _: self._changes.notify())
+        await self._changes.until(lambda: task.done() or self._slow or placed(), ANSWER_WITHIN)
+        if task.done():
+            await outcome(task, self._was_closed)
+        elif self._slow or not placed():
+            self._slow = True
+            self._tend_outbox(say=True)
+
+    async def close(self, reason: str | None = None, *, timeout: float = 10) -> None:
+        """Let go of the kernel, and with a `reason` end it. A start or a restart that is under way is given up."""
+        if self._leaving:
+            await self._changes.until(lambda: self.closed)
+            return
+        attached = self.phase == Phase.READY and self.link.stream is not None
+        self._enter(Phase.CLOSING, reason or "its client lets go of it")
+        self._tasks.cancel()
+        self.link.withdraw_request()
+        try:
+            await self._forwarder.close()
+            if self._workdir:
+                if not attached:
+                    self._workdir.pause()
+                elif not reason and self.request:
+                    await self._workdir.flush()
+                await self._workdir.close()
+            may_exist = self.link.dialled or self.info.created
+            if reason and may_exist and (self.request or not self.error):
+                await self._stop(reason, timeout)
+            elif self.link.stream and not self.error:
+                with logs.ignoring("say that this client leaves", RayKernelsError, asyncio.TimeoutError):
+                    await limited(1, self.link.call(ops.Leave()))
+        finally:
+            if reason and self.info.state != State.dead:
+                self.info = replace(self.info, state=State.dead, reason=reason, actor_name=None, reserved=False)
+            self.let_go()
+
+    async def _stop(self, reason: str, timeout: float) -> None:
+        # A kernel that we take for dead may have an actor that waits for a reader, or may only be out of reach.
+        limit = min(timeout, 2) if self.error else None
+        op = ops.StopKernel(self.info.id, reason, self.link.incarnation if self.request else 0)
+        try:
+            with logs.ignoring("find the kernel that is to be stopped", KernelNotFound):
+                self.info = await limited(limit, self.link.ask(op, timeout))
+            exit_watcher.release(self.info.id)
+        except (RayKernelsError, asyncio.TimeoutError) as error:
+            if not self.error and not self.owned:  # one that we own ends by itself, after its grace
+                self.notice(f"The kernel {self.info.name!r} may still be running. {error}")
+
+    def let_go(self) -> None:
+        """Free all that this bridge holds, without a word to the kernel."""
+        if self.closed:
+            return
+        self._enter(Phase.CLOSING, "its client lets go of it")
+        self._tasks.cancel()
+        self.error = self.error or KernelDied(f"The kernel {self.info.name!r} was closed.")
+        self._enter(Phase.CLOSED, "nothing of it is left here")
+        self._fail_everything(self.error, quietly=True)
+        self.link.close()
+        if sockets := self.traffic.sockets:
+            self.traffic.sockets = None
+            sockets.close()
+
+    # What the link tells us.
+
+    def on_info(self, info: KernelInfo) -> None:
+        if self._leaving or self.error:
+            return
+        news = info.reason != self.info.reason
+        self.info = info
+        if self.owned:
+            exit_watcher.watch(self.link.endpoint, info.id, self.link.client)
+        if info.state == State.hibernated:
+            self._enter(Phase.HIBERNATED, "the controller says so")
+            self.link.fail_calls(Moved("The kernel has hibernated."))
+            if self.link.unacknowledged(Channel.SHELL) or self.traffic.awaits_replies:
+                self._wake()  # a cell that is in its snapshot waits through a failed waking too
+        if news and info.reason and info.state == State.pending:
+            self._slow = True
+            if not self._in_notebook:
+                self.notice(info.reason)
+        self._changes.notify()
+        if self.phase == Phase.HIBERNATED or self._slow:
+            self._tend_outbox(say=news)
+
+    def on_attached(self, *, new_actor: bool, forgotten: bool) -> None:
+        if self._leaving or self.error:
+            return
+        if forgotten:
+            self.traffic.fail_sent(
+                KernelDied("This client was away too long, or the snapshot was damaged: this cell's output is lost.")
+            )
+        if new_actor or forgotten or self.phase != Phase.READY:
+            self._enter(Phase.STARTING if self.phase == Phase.STARTING else Phase.CONNECTING, "it has an actor")
+            if self._preparing:
+                self._preparing.cancel()
+            self._preparing = self._tasks.spawn(self._prepare())
+        else:
+            self._outbox.drain()
+
+    async def _prepare(self) -> None:
+        try:
+            cwd = await self._workdir.open() if self._workdir else None
+            # The actor ignores a launch if the kernel is running. A kernel that is not ours is left to its starter.
+            info = await self.link.call(ops.Launch(self._env, cwd) if self.request else ops.Describe())
+        except Moved:
+            return
+        except RayKernelsError as error:
+            if self.phase == Phase.STARTING:
+                with logs.ignoring("stop a kernel that could not be launched", RayKernelsError):
+                    await self.link.ask(ops.StopKernel(self.info.id, str(error).rstrip(".")), timeout=5)
+            return self.on_gone(error)
+        if self.phase not in (Phase.STARTING, Phase.CONNECTING):
+            return
+        self.info = info
+        if self._ended_early or info.state == State.dead:
+            return self._on_ended(self._ended_early or ops.Ended(info.reason or "it ended"))
+        self._slow = False
+        self._enter(Phase.READY, "its actor has answered")
+        self._outbox.drain()
+
+    def on_delivery(self, delivery: Delivery) -> None:
+        channel, parts, dropped = delivery
+        if len(parts) > 1:
+            if self.traffic.deliver(channel, jupyter.check(parts), dropped) == "execute_reply" and self._workdir:
+                self._workdir.after_cell()
+        elif isinstance(event := decode(parts[0], ops.Event), ops.Notice):
+            self.notice(event.text)
+        elif event.restarted:
+            ours = self._restart is not None
+            self.traffic.fail_sent(KernelDied("The kernel was restarted."), event.shell, quietly=ours)
+        elif self.phase in (Phase.STARTING, Phase.CONNECTING):  # if its launch has failed, that answer says more
+            self._ended_early = event
+        else:
+            self._on_ended(event)
+
+    def _on_ended(self, event: ops.Ended) -> None:
+        if not self.error:
+            self.stopped_on_purpose = event.expected
+            error = KernelDied(
+                f"The kernel {self.info.name!r} {'ended' if event.expected else 'died'}: {event.reason}."
+            )
+            self.on_gone(error, replace(self.info, reason=event.reason))
+
+    def on_gone(self, error: RayKernelsError, info: KernelInfo | None = None) -> None:
+        if self.error:
+            return
+        had_started = self.phase != Phase.STARTING
+        self.error = error
+        self.stopped_on_purpose |= self.phase == Phase.HIBERNATED
+        reason = (info and info.reason) or str(error)
+        self.info = replace(self.info, state=State.dead, actor_name=None, reserved=False, reason=reason)
+        exit_watcher.release(self.info.id)
+        quietly = self._leaving or self._restart is not None
+        if not self._leaving:
+            self._enter(Phase.DEAD, str(error))
+        if self._preparing and self._preparing is not asyncio.current_task():
+            self._preparing.cancel()
+        if not self._fail_everything(error, quietly=quietly) and had_started and self._in_notebook and not quietly:
+            self.notice(f"{error} This is a new one.")
+        if had_started and not quietly:
+            self.on_death()
+
+    def _fail_everything(self, error: RayKernelsError, *, quietly: bool) -> bool:
+        """Answer whoever waits for the kernel. Returns whether a cell that it had been sent was among them."""
+        self.link.fail_calls(error)
+        told = self.traffic.fail_sent(error, quietly=quietly)
+        if self._restart is None or self._leaving:  # otherwise what waits in the outbox is for the next process
+            self._outbox.fail(error, quietly=self._leaving, everything=True)
+        self.traffic.fail_conversations(error)
+        return told
+
+    # Messages that wait for the kernel.
+
+    def _tend_outbox(self, *, say: bool) -> None:
+        """Get a kernel for the messages that wait, or tell them why there is none."""
+        outbox, asleep, down = self._outbox, self.phase == Phase.HIBERNATED, self.link.down_since
+        if outbox.flowing:
+            return outbox.drain()
+        if asleep or self.error or self._slow:
+            outbox.answer_without_kernel()
+        if self._restart is None or self._leaving:
+            if self.phase == Phase.DEAD and self.start_on_demand:
+                if outbox.has_cells:
+                    self.begin_start()
+                return
+            if self.error:
+                return outbox.fail(self.error, everything=True)
+            if asleep and any(item.channel == Channel.SHELL for item in outbox):
+                self._wake()
+        reason = self.info.reason if asleep or self._slow else None
+        if down and self._loop.time() > down + 5:
+            reason = f"The link is down, and the cell will run when it is back. {self.link.problem}"
+        if say and reason:
+            outbox.say(reason)
+
+    def _wake(self) -> None:
+        async def wake() -> None:
+            try:
+                await self.link.ask(ops.Wake(self.info.id))
+            except RayKernelsError as error:
+                if self._restart is None:
+                    self._outbox.fail(error)
+                    self.traffic.say_to_sent(str(error))
+
+        if self._waking is None or self._waking.done():
+            self._waking = self._tasks.spawn(wake())
+
+
+def _whoami() -> str:
+    try:
+        return f"{getpass.getuser()}@{socket.gethostname()}"
+    except (OSError, KeyError):
+        return socket.gethostname()

@@ -1,0 +1,90 @@
+"""All that the controller's and the kernel actor's logic need from Ray.
+
+That logic is given a `Backend`, and imports no Ray itself. The tests run it on a simulated one.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+import ray
+from msgspec.structs import replace
+
+from ..config import Config
+from ..errors import InvalidRequest
+from ..policy.admission import Shape, merge_runtime_envs
+from ..policy.capacity import Node
+from . import actors, groups, placeholders, service
+from .handles import CONTROLLER, RELAY, Handle
+from .private import core
+
+
+class Backend:
+    find_actor = staticmethod(actors.handle)
+    actor_names = staticmethod(actors.names)
+    create_group = staticmethod(groups.create)
+    find_group = staticmethod(groups.find)
+    remove_group = staticmethod(groups.remove)
+    group_names = staticmethod(groups.names)
+    evict = staticmethod(placeholders.evict)
+    win_cpus = staticmethod(placeholders.win_cpus)
+    free_resources = staticmethod(core.free_resources)
+    offer_package = staticmethod(core.offer_package)
+
+    def __init__(self) -> None:
+        self.controller = actors.successors(CONTROLLER)
+        self.relay = actors.successors(RELAY)
+
+    async def create_actor(self, name: str, node_id: str, *args: object, runtime_env: dict[str, Any] = {}) -> Handle:  # noqa: B006
+        options = {"runtime_env": self.compose(runtime_env)} if runtime_env else {}
+        try:
+            return await asyncio.to_thread(actors.create, name, node_id, *args, **options)
+        except (ValueError, TypeError) as error:
+            raise InvalidRequest(f"The runtime_env is not valid: {error}") from None
+
+    def survey(self) -> tuple[list[Node], Sequence[Shape] | None]:
+        """The living nodes, and the kinds of node that the autoscaler may add, if they can be known. This blocks."""
+        from .private import autoscaler  # a kernel actor has no use for it, and would start more slowly
+
+        free, draining = core.free_resources(), core.draining_nodes()
+        nodes = [
+            Node(
+                id=node["NodeID"],
+                resources=dict(node["Resources"]),
+                labels=dict(node.get("Labels") or {}),
+                host=node["NodeManagerHostname"],
+                head=service.HEAD in node["Resources"],
+                draining=node["NodeID"] in draining,
+                free=free.get(node["NodeID"], {}),
+            )
+            for node in ray.nodes()
+            if node["Alive"]
+        ]
+        return nodes, autoscaler.node_types()
+
+    def save_config(self, config: Config) -> None:
+        settings = service.settings()
+        assert settings
+        service.set_settings(replace(settings, config=config))
+
+    def compose(self, wanted: dict[str, Any]) -> dict[str, Any]:
+        """Put a user's runtime_env over the service's own, which may be what brings raykernels to the nodes."""
+        ours = dict(ray.get_runtime_context().runtime_env)
+        composed = merge_runtime_envs(ours, wanted)
+        if "pip" in ours and "conda" in wanted:
+            raise InvalidRequest(
+                "conda needs raykernels installed on the nodes, and here pip brings it. Use pip instead."
+            )
+        if "pip" in ours and (theirs := wanted.get("pip") or wanted.get("uv")):
+            # Ray would pass our pip on to the actor in any case, and it refuses pip together with uv.
+            composed.pop("uv", None)
+            options = theirs if isinstance(theirs, dict) and "pip" in wanted else {}
+            packages = theirs["packages"] if isinstance(theirs, dict) else theirs
+            composed["pip"] = {**ours["pip"], **options, "packages": [*ours["pip"]["packages"], *packages]}
+        try:
+            ray.runtime_env.RuntimeEnv(**composed)
+        except (ValueError, TypeError, RuntimeError, OSError) as error:
+            raise InvalidRequest(f"The runtime_env is not valid: {error}") from None
+        return composed

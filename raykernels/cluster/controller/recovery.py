@@ -1,0 +1,134 @@
+"""How a new controller learns of the kernels that an earlier one left: from their records, and from their actors."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+
+from msgspec.structs import replace
+
+from ... import logs
+from ...config import Quota
+from ...model import State
+from ...net.rpc import ActorDied
+from ...policy.lifecycle import ControllerPhase as Phase
+from ...policy.registry import Record
+from ...wire.service import Inspect, Status
+from ..handles import Handle
+from .kernels import Kernels
+from .moves import take_over
+from .placer import GROUP_PREFIX
+
+log = logging.getLogger(__name__)
+
+ANSWER_WITHIN = 5
+
+
+async def recover(kernels: Kernels) -> None:
+    """Rebuild the entries, and remove the actors and placement groups that belong to no kernel."""
+    backend = kernels.backend
+    await kernels.placer.survey()
+    found = await asyncio.gather(*map(backend.find_actor, sorted(backend.actor_names())))
+    actors = {actor.name: actor for actor in found if actor}
+    asking = {name: kernels.tasks.spawn(_inspect(actors[name])) for name in actors if name.startswith("kernel-")}
+    if asking:
+        await asyncio.wait(asking.values(), timeout=ANSWER_WITHIN)
+    statuses = {name: status for name, task in asking.items() if task.done() and (status := task.result())}
+
+    records = kernels.records.load()
+    for name, status in statuses.items():
+        if record := reconcile(records.get(status.info.id), name, status):
+            records[record.id] = record
+    # Those that run come first, so that a stale record cannot take the name of one.
+    for record in sorted(records.values(), key=lambda record: (record.actor not in statuses, record.since, record.id)):
+        _add(kernels, record, actors.get(record.actor or ""), statuses.get(record.actor or ""))
+
+    kept = {entry.record.actor for entry in kernels.entries.values()}
+    for name, actor in actors.items():
+        if name in asking and name not in kept:
+            kernels.tasks.spawn(_adopt_or_kill(kernels, actor, asking[name]))
+        elif name.startswith(("template-", "preemptor-")):
+            kernels.pool.adopt(actor)
+        elif name.startswith("warden-"):  # the preemptor of release 0.1, which takes pickles
+            actor.kill()
+    groups = {entry.record.group for entry in kernels.living()}
+    for name in backend.group_names():
+        if name.startswith(GROUP_PREFIX) and name not in groups:
+            backend.remove_group(name)
+
+
+async def _inspect(actor: Handle) -> Status | None:
+    with logs.ignoring(f"inspect the actor {actor.name}", ActorDied):
+        return await actor.call(Inspect(whole=True))
+    return None
+
+
+def reconcile(record: Record | None, actor: str, status: Status) -> Record | None:
+    """The record to go on with. An actor that serves a kernel knows better than a record, which may be out of date."""
+    if (assignment := status.assignment) is None:  # it is only a copy, or it runs release 0.1
+        return record
+    if record and record.state != State.pending and record.incarnation >= assignment.incarnation:
+        superseded = record.actor != actor and (status.handed_over or status.info.state == State.dead)
+        if superseded or record.state == State.dead or record.incarnation > assignment.incarnation:
+            return record
+    rebuilt = Record(
+        request=assignment.request,
+        info=replace(status.info, state=State.starting) if status.info.state == State.dead else status.info,
+        owner=assignment.owner,
+        incarnation=assignment.incarnation,
+        actor=actor,
+        group=assignment.group,
+        story=record.story if record else [],
+    )
+    if record is None or record.actor != actor:
+        log.warning("The record of the kernel %s was rebuilt from its actor, %s.", rebuilt.id, actor)
+        rebuilt.tell(time.time(), "Its record was missing, damaged or out of date, and was rebuilt from its actor.")
+    return rebuilt
+
+
+def _why_dead(kernels: Kernels, record: Record, actor: Handle | None, status: Status | None) -> str | None:
+    if status and status.info.state == State.dead:
+        return status.info.reason or "it ended"
+    if record.state != State.hibernated and actor is None:
+        return "its actor or its Ray cluster ended while the controller was away"
+    if record.state == State.hibernated and not kernels.records.snapshot_sizes(record.id):
+        return "its snapshot is no longer in state_dir"
+    if (record.info.namespace, record.info.name) in kernels.registry.living:
+        return "it was stopped while its record could not be written, and another kernel has taken its name"
+    return None
+
+
+def _add(kernels: Kernels, record: Record, actor: Handle | None, status: Status | None) -> None:
+    if record.state == State.pending:
+        return kernels.records.forget(record.id)  # its client asks again
+    if record.id in kernels.records.damaged:
+        record.tell(time.time(), f"{kernels.records.damaged[record.id]} It has been written anew.")
+        kernels.records.damaged[record.id] += " It has been written anew, and the kernel is not affected."
+    if record.state != State.dead and (reason := _why_dead(kernels, record, actor, status)):
+        log.info("The kernel %s is dead: %s", record.id, reason)
+        record.die(reason, time.time())
+    phase = {State.dead: Phase.DEAD, State.hibernated: Phase.HIBERNATED}.get(record.state, Phase.RECOVERING)
+    entry = kernels.add(record, phase, Quota())
+    record.actor = None
+    if phase == Phase.DEAD:
+        kernels.release(entry)
+        if kernels.records.snapshot_sizes(record.id):
+            kernels.records.drop_snapshot(record.id)
+    # A dead kernel keeps its actor only if that has ended too, and waits for its last output to be read.
+    if actor and (phase != Phase.DEAD or (status and status.info.state == State.dead)):
+        kernels.follow(entry, actor)
+    if phase == Phase.RECOVERING:
+        kernels.placer.account(record.info.node_id, record.id, record.request.resources)
+        entry.tasks.spawn(take_over(kernels, entry))
+    kernels.changed(entry)
+
+
+async def _adopt_or_kill(kernels: Kernels, actor: Handle, asking: asyncio.Task[Status | None]) -> None:
+    """An actor that no record names is killed only once it has said that it serves no kernel."""
+    status = await asking
+    if status and status.info.id not in kernels.entries and (record := reconcile(None, actor.name, status)):
+        _add(kernels, record, actor, status)
+    else:
+        log.info("The actor %s serves no kernel, and is killed.", actor.name)
+        actor.kill()

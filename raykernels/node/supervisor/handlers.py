@@ -1,0 +1,153 @@
+"""A supervisor's answers: to the controller, to clients over the link, and to code that runs in the kernel."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Awaitable, Callable
+
+from ...errors import AccessDenied
+from ...model import KernelInfo
+from ...net.rpc import handler
+from ...policy.admission import resized
+from ...units import format_resources
+from ...wire import ops
+from ...wire.health import Diagnose, Diagnosis, ProbeShm, ShmReport
+from ...wire.ops import Cell, Describe, History, Launch, Restart
+from ...wire.service import CanResizeHere, CheckResize, End, Park, ResizeHere, Status, Update, Waiting
+from .supervisor import Supervisor
+
+
+class _Handlers:
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+
+    @handler
+    async def describe(self, op: Describe) -> KernelInfo:
+        if self._supervisor.host.meter and self._supervisor.process:
+            self._supervisor.host.meter.read()
+        return self._supervisor.info()
+
+
+class ForController(_Handlers):
+    @handler
+    async def update(self, op: Update) -> None:
+        self._supervisor.update(op.assignment)
+
+    @handler
+    async def history(self, op: History) -> list[Cell]:
+        return self._supervisor.cells.history.cells()
+
+    @handler
+    async def park(self, op: Park) -> Status:
+        await self._supervisor.run(self._supervisor.park("CPU", cause="another kernel needs its CPUs"))
+        return self._supervisor.status()
+
+    @handler
+    async def can_resize(self, op: CanResizeHere) -> bool:
+        supervisor, new = self._supervisor, op.request.resources
+        had, has = supervisor.request.resources.get("GPU", 0), new.get("GPU", 0)
+        if had != has:
+            # Two fractions may lie on two GPUs, and a process that has opened its GPUs never sees others.
+            fractions = had and has and (had % 1 or has % 1)
+            if fractions or supervisor.cells.busy or await supervisor.gpu_used():
+                return False
+        return supervisor.allocation.reservation.can_shrink(new)
+
+    @handler
+    async def resize(self, op: ResizeHere) -> bool:
+        supervisor = self._supervisor
+        done = await supervisor.run(supervisor.allocation.resize(op.request.resources, from_batch=op.from_batch))
+        if done:
+            supervisor.apply_grant()
+        return done
+
+    @handler
+    async def waiting(self, op: Waiting) -> None:
+        self._supervisor.resizing.explain(op.token, op.reason)
+
+    @handler
+    async def end(self, op: End) -> None:
+        supervisor, cells = self._supervisor, self._supervisor.cells
+
+        async def end_after_cells() -> None:
+            await supervisor.changes.until(lambda: not cells.busy and not cells.waiting)
+            supervisor.begin_ending(op.reason, expected=True)
+
+        if supervisor.assignment.owner and op.after_cells:
+            supervisor.clients.forget(supervisor.assignment.owner)
+        if op.after_cells and (cells.busy or cells.waiting) and supervisor.process:
+            supervisor.tasks.spawn(end_after_cells())
+        else:
+            await supervisor.end(op.reason, expected=op.expected)
+
+
+class ForClients(_Handlers):
+    def __init__(self, supervisor: Supervisor, warning: Callable[[], str | None]) -> None:
+        """`warning` gives what a user should know of this node, if anything."""
+        super().__init__(supervisor)
+        self._warning = warning
+
+    @handler
+    async def launch(self, op: Launch) -> KernelInfo:
+        if self._supervisor.launch is None and (warning := self._warning()):
+            self._supervisor.clients.notice(warning)
+        return await self._supervisor.start(op)
+
+    @handler
+    async def history(self, op: ops.MarkedHistory, client: str) -> list[Cell]:
+        return self._supervisor.cells.marked_history(client)
+
+    @handler
+    async def restart(self, op: Restart) -> KernelInfo:
+        return await self._supervisor.restart()
+
+
+class ForKernel(_Handlers):
+    """Code in a kernel may ask about that kernel alone, and for no more than its owner could."""
+
+    def _check_may_examine(self) -> None:
+        if self._supervisor.request.grant:
+            raise AccessDenied("A user's credential does not allow examining the cluster. Ask its operator.")
+
+    @handler
+    async def history(self, op: History) -> list[Cell]:
+        return self._supervisor.cells.history.cells()
+
+    @handler
+    async def detach(self, op: ops.Detach) -> None:
+        await self._supervisor.controller.call(ops.DetachKernel(self._supervisor.id))
+
+    @handler
+    async def probe(self, op: ProbeShm) -> ShmReport:
+        self._check_may_examine()
+        return await self._supervisor.controller.call(op)
+
+    @handler
+    async def diagnose(self, op: Diagnose) -> Diagnosis:
+        self._check_may_examine()
+        return await self._supervisor.controller.call(op)
+
+    @handler
+    async def restart(self, op: Restart) -> KernelInfo:
+        self._after_cell(self._supervisor.restart)
+        return self._supervisor.info()
+
+    @handler
+    async def stop(self, op: ops.Stop) -> None:
+        self._after_cell(functools.partial(self._supervisor.end, "it stopped itself", expected=True))
+
+    def _after_cell(self, then: Callable[[], Awaitable[object]]) -> None:
+        async def wait_and_act() -> None:
+            await self._supervisor.changes.until(lambda: not self._supervisor.cells.busy, 2)
+            await then()
+
+        self._supervisor.tasks.spawn(wait_and_act())
+
+    @handler
+    async def resize(self, op: ops.Resize) -> list[str]:
+        supervisor = self._supervisor
+        op = supervisor.resizing.merged(op)
+        wanted = resized(supervisor.request, op.resources, op.label_selector, supervisor.assignment.config).resources
+        await supervisor.controller.call(CheckResize(supervisor.id, op.resources, op.label_selector))
+        supervisor.resizing.begin(supervisor.resizing.merged(op), format_resources(wanted))
+        return supervisor.cells.recall()

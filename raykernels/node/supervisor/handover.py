@@ -1,0 +1,210 @@
+"""A kernel leaving its actor, and arriving at the next: how it hibernates, wakes and moves.
+
+Its snapshot has three parts: how it was launched, its variables, and the state of its clients' links. They go to the
+head over the relay and not through Ray, since they may hold secrets.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import io
+import logging
+import os
+import tempfile
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ... import logs
+from ...errors import InvalidRequest, KernelDied, RayKernelsError, StateLoss
+from ...model import Report
+from ...net import blobs
+from ...net.rpc import handler
+from ...net.tasks import R, outcome
+from ...policy import reasons
+from ...policy.lifecycle import SupervisorPhase as Phase
+from ...wire.calls import ProtocolError, decode, encode_lossy, sendable
+from ...wire.history import History
+from ...wire.ops import BlobSize, Cell, Launch
+from ...wire.service import Freeze, HandOver, Restore, Retire, Status, TakeOver, Thaw
+from .supervisor import OVER, Supervisor
+
+log = logging.getLogger(__name__)
+
+CELL_WITHIN = 600
+_IN_USE = "The kernel is in use again."
+
+
+class _LaunchPart(Struct, frozen=True):
+    launch: Launch
+    scratch: str
+    history: list[Cell]
+    has_variables: bool
+    version: int = 1
+
+
+class Handover:
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        self._step: asyncio.Task[Any] | None = None
+        """The last step that a controller ordered. It outlives that controller, so the next one's orders end it."""
+
+    def _blob(self, part: str) -> str:
+        return f"snapshots/{self._supervisor.id}.{part}"
+
+    async def _run(self, step: Callable[[], Awaitable[R]]) -> R:
+        async def after(earlier: asyncio.Task[Any] | None) -> R:
+            if earlier and earlier.cancel():
+                await asyncio.wait([earlier])
+            return await step()
+
+        self._step = task = self._supervisor.tasks.spawn(after(self._step))
+        return await outcome(task, self._supervisor.died)
+
+    @handler
+    async def freeze(self, op: Freeze) -> Report:
+        return await self._run(lambda: self._freeze(op))
+
+    async def _freeze(self, op: Freeze) -> Report:
+        supervisor, cells = self._supervisor, self._supervisor.cells
+        if op.if_idle and supervisor.idle_since is None:
+            raise InvalidRequest(_IN_USE)
+        while supervisor.phase != Phase.FINISHING or cells.busy:  # a restart takes it back to RUNNING
+            await supervisor.changes.until(lambda: supervisor.phase not in (Phase.STARTING, Phase.RESTARTING))
+            if supervisor.phase != Phase.RUNNING:
+                raise InvalidRequest(f"The kernel cannot be saved now: {supervisor.phase.value}. Try again.")
+            supervisor.enter(Phase.FINISHING, "it is to hibernate or move")
+            if not await cells.changes.until(
+                lambda: not cells.busy or supervisor.phase != Phase.FINISHING, CELL_WITHIN
+            ):
+                raise InvalidRequest("A cell is still running. Wait for it, or interrupt it.")
+        if (resize := supervisor.resizing.pending) and resize.token != op.resize:
+            raise InvalidRequest("The kernel is resizing itself. Try again when it has done so.")
+        supervisor.enter(Phase.SAVING, "no cell is running")
+        report = await self._save_variables(op.force)
+        assert supervisor.launch
+        part = _LaunchPart(supervisor.launch, str(supervisor.host.scratch), cells.history.cells(), report.size > 0)
+        await supervisor.clients.upload(self._blob("launch"), io.BytesIO(encode_lossy(part)))
+        return report
+
+    async def _save_variables(self, force: bool) -> Report:
+        supervisor = self._supervisor
+        assert supervisor.process
+        if kind := supervisor.request.kernel_name:
+            answer = {"written": False, "skipped": {"everything": f"a {kind} kernel cannot save"}}
+            if force:
+                return msgspec.convert(answer, Report)
+        else:
+            path = f"{supervisor.process.ready.folder}/variables"
+            most = int(supervisor.assignment.config.hibernation.max_size)
+            answer = await self._ask({"op": "save", "path": path, "max_size": most, "force": force})
+        report = msgspec.convert(answer, Report)
+        if not answer["written"]:
+            lost = reasons.variables(report.skipped)
+            raise StateLoss(f"This would lose {lost}. {reasons.DELETE_OR_FORCE}", report.skipped)
+        # The kernel could have put a link or a pipe there.
+        with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+            os.unlink(path)
+            if os.fstat(file.fileno()).st_size > most + 2**20:
+                raise InvalidRequest("The saved variables are larger than the cluster's hibernation.max_size.")
+            await supervisor.clients.upload(self._blob("variables"), file)
+        return report
+
+    async def _ask(self, request: dict[str, object]) -> dict[str, object]:
+        assert self._supervisor.process
+        answer: dict[str, object] = sendable(await self._supervisor.process.ask("raykernels_request", request))
+        if answer.get("status") != "ok":
+            raise RayKernelsError(f"The kernel could not {request['op']} its variables: {answer.get('evalue')}")
+        return answer
+
+    @handler
+    async def hand_over(self, op: HandOver) -> list[str]:
+        return await self._run(lambda: self._hand_over(op))
+
+    async def _hand_over(self, op: HandOver) -> list[str]:
+        supervisor, clients, cells = self._supervisor, self._supervisor.clients, self._supervisor.cells
+        await clients.drain(1)
+        if op.if_idle and cells.waiting:
+            raise InvalidRequest(_IN_USE)
+        behind = {*clients.behind(), *(client for _, client, _ in cells.pending if cells.waiting)}
+        supervisor.enter(Phase.HANDED_OVER, "its variables are stored")
+        with tempfile.TemporaryFile() as file:
+            clients.save(file, cells.pending)
+            file.seek(0)
+            await clients.upload(self._blob("link"), file)
+        await supervisor.store_history()
+        return sorted(behind)
+
+    @handler
+    async def retire(self, op: Retire) -> None:
+        await self._supervisor.retire()
+
+    @handler
+    async def restore(self, op: Restore) -> dict[str, str]:
+        return await self._run(self._restore)
+
+    async def _restore(self) -> dict[str, str]:
+        supervisor, skipped = self._supervisor, {}
+        try:
+            await self._download("launch", stored := io.BytesIO())
+            part: _LaunchPart = decode(stored.getvalue(), _LaunchPart)
+        except ProtocolError as error:
+            skipped["its `env`, its working folder and its recent outputs"] = f"the stored copy is damaged: {error}"
+            part = _LaunchPart(Launch(), "", [], bool(await supervisor.clients.call(BlobSize(self._blob("variables")))))
+        launch = part.launch
+        if launch.cwd and launch.cwd.startswith(part.scratch + os.sep):
+            launch = replace(launch, cwd=str(supervisor.host.scratch / os.path.relpath(launch.cwd, part.scratch)))
+        supervisor.cells.history = History(part.history)
+        process = await supervisor.start_process(replace(launch, moved=True))
+        if not part.has_variables:
+            return skipped
+        path = f"{process.ready.folder}/variables"
+        try:
+            with open(path, "xb") as file:
+                await blobs.download(supervisor.clients, self._blob("variables"), file)
+            answer = await self._ask({"op": "restore", "path": path})
+            return skipped | msgspec.convert(answer["skipped"], dict[str, str])
+        finally:
+            with logs.ignoring(f"delete {path}", OSError):
+                os.unlink(path)
+
+    async def _download(self, part: str, file: Any) -> None:
+        """Fetch one of the small parts. One that is missing leaves `file` empty, and so reads as damaged."""
+        if await self._supervisor.clients.call(BlobSize(self._blob(part))):
+            await blobs.download(self._supervisor.clients, self._blob(part), file)
+
+    @handler
+    async def thaw(self, op: Thaw) -> None:
+        with logs.ignoring("thaw the kernel", KernelDied):
+            await self._run(lambda: self._take_over(None))
+
+    @handler
+    async def take_over(self, op: TakeOver) -> Status:
+        if self._supervisor.phase not in OVER:
+            with logs.ignoring("take the kernel over", KernelDied):
+                await self._run(lambda: self._take_over(op.notice))
+        return self._supervisor.status()
+
+    async def _take_over(self, notice: str | None) -> None:
+        supervisor, clients = self._supervisor, self._supervisor.clients
+        if supervisor.phase == Phase.RESTORING:
+            notices = [notice] if notice else []
+            with tempfile.TemporaryFile() as file:
+                await self._download("link", file)
+                file.seek(0)
+                try:
+                    supervisor.cells.adopt(clients.load(file, supervisor.assignment.config.journal))
+                except ProtocolError as error:
+                    log.warning("The stored link of the kernel %s is damaged: %s", supervisor.id, error)
+                    clients.begin(supervisor.assignment.config.journal)
+                    notices.append(
+                        "The part of this kernel's snapshot that holds unread output and waiting cells was damaged. "
+                        "If there were any, they are lost. Its variables are not affected."
+                    )
+            clients.announce(notices)
+            supervisor.cells.note_activity()
+        if supervisor.phase in (Phase.FINISHING, Phase.SAVING, Phase.HANDED_OVER, Phase.RESTORING):
+            supervisor.enter(Phase.RUNNING, "the controller says that it stays on this actor")

@@ -1,0 +1,141 @@
+"""The node, as one kernel uses it: its scratch folder, its variables, its sandbox, and the template that forks it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+
+from ...errors import InvalidRequest, KernelDied
+from ...net.retry import Backoff
+from ...net.rpc import Dispatcher, Remote
+from ...net.tasks import TaskGroup
+from ...policy.admission import variables_at_launch
+from ...sync.service import FileService
+from ...wire.ops import Launch
+from ...wire.service import Assignment, TemplateFor
+from .. import environment
+from ..linux.usage import Meter
+from ..protocol import Claim
+from .confinement import Confinement, RayNode
+from .ports import PortService
+from .process import OnMessage, PrewarmedSlot, Process, TemplateGone
+
+_FOR_RAY_INIT = environment.matching(
+    os.environ,
+    [
+        "RAY_AUTH_*",
+        "RAY_USE_TLS",
+        "RAY_TLS_*",
+        "RAY_TMPDIR",
+        "RAY_ENABLE_*",
+        "RAY_USAGE_STATS_ENABLED",
+        "RAYKERNELS_HOME",
+    ],
+)
+
+
+class Host:
+    """All that a supervisor needs from the operating system. The tests run supervisors on a simulated one."""
+
+    def __init__(
+        self, assignment: Callable[[], Assignment], template: str, slot: PrewarmedSlot, ray: RayNode, controller: Remote
+    ) -> None:
+        self._assignment, self._template, self._slot = assignment, template, slot
+        self._ray, self._controller = ray, controller
+        self._tasks = TaskGroup()
+        try:
+            self.confinement = Confinement(assignment, ray, self._tasks)
+        except OSError as error:
+            raise InvalidRequest(
+                f"The node cannot use {error.filename}: {error.strerror}. Check scratch_dir."
+            ) from None
+        self.scratch = self.confinement.scratch
+        self._files = FileService(self.scratch)
+        self._files.may_share = not self.confinement.sandboxed
+        self._process: Process | None = None
+        self._ports = PortService(self._owner_of_ports, lambda: self._process.ready.dialer if self._process else "")
+        self.services = [self._files, self._ports]
+        """These answer a client's calls for files and for forwarded ports."""
+        self.meter: Meter | None = None
+
+    def _owner_of_ports(self) -> int | None:
+        """The nanny adopts servers that were put in the background, but is outside a sandbox's own network."""
+        if self._process is None or self._process.exited.done():
+            return None
+        ready = self._process.ready
+        return ready.pid if ready.dialer else ready.nanny
+
+    @property
+    def fixes_gpus(self) -> bool:
+        """Whether the kernel keeps the GPUs that it started with, as a sandbox does, whether it uses them or not."""
+        return self.confinement.sandboxed
+
+    def grant_variables(self, launch: Launch, gpu_ids: list[str]) -> dict[str, str]:
+        """The environment variables that tell a kernel how many CPUs and which GPUs it has."""
+        request = self._assignment().request
+        threads = environment.thread_variables(request.resources.get("CPU", 0))
+        theirs = {**request.runtime_env.get("env_vars", {}), **launch.env}
+        variables = {name: count for name, count in threads.items() if name not in theirs}
+        return self.confinement.grant({**variables, "CUDA_VISIBLE_DEVICES": ",".join(gpu_ids)}, gpu_ids)
+
+    def _claim(self, launch: Launch, gpu_ids: list[str]) -> Claim:
+        request = self._assignment().request
+        runtime_env = request.runtime_env
+        ours = {
+            **self.grant_variables(launch, gpu_ids),
+            **_FOR_RAY_INIT,
+            "RAY_ADDRESS": self._ray.address,
+            "RAYKERNELS_NAMESPACE": request.namespace,
+            "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would skip the hook
+            "RAY_RUNTIME_ENV_HOOK": "raykernels.node.inkernel.ray_hook.hook",
+            "RAYKERNELS_SCRATCH": str(self.scratch),
+            **({"RAYKERNELS_WORKDIR": launch.cwd} if launch.cwd else {}),
+            **({"RAYKERNELS_RUNTIME_ENV": msgspec.json.encode(runtime_env).decode()} if runtime_env else {}),
+        }
+        plain = {name: os.path.expandvars(value) for name, value in variables_at_launch(request).items()}
+        theirs = {name: value for name, value in {**plain, **launch.env}.items() if name != "CUDA_VISIBLE_DEVICES"}
+        claim = Claim(str(self.scratch), launch.cwd or "", ours, theirs, request.kernel_name, launch.moved)
+        return self.confinement.restrict(claim)
+
+    @property
+    def _prewarmed_from(self) -> str | None:
+        return None if self.confinement.sandboxed or self._assignment().request.kernel_name else self._template
+
+    def prewarm(self) -> None:
+        """Connect to a prewarmed kernel for the next `start`, while something else is waited for."""
+        self._slot.fill(self._prewarmed_from)
+
+    async def start(
+        self, launch: Launch, gpu_ids: list[str], on_message: OnMessage, inside: Dispatcher, saving: Callable[[], bool]
+    ) -> Process:
+        """Start a kernel process. `inside` answers its calls, and `saving` says when it may use extra memory."""
+
+        async def attempt() -> Process:
+            if backoff.failures:
+                info = self._assignment().info
+                self._template = await self._controller.call(TemplateFor(info.id, info.node_id or ""))
+            claim, spec = self._claim(launch, gpu_ids), self.confinement.sandbox_spec(gpu_ids)
+            process = self._slot.take(self._prewarmed_from) or Process(self._template)
+            await process.start(claim, spec, on_message, inside, lambda: self.confinement.limits(saving=saving()))
+            return process
+
+        backoff = Backoff("fork a kernel", 0, tries=2)
+        try:
+            process = self._process = await backoff.retry(attempt, TemplateGone)
+        except TemplateGone:
+            raise KernelDied("The kernel did not start: its template keeps crashing.") from None
+        self.meter = Meter(process.ready.nanny)
+        self._files.cwd = self.confinement.served(Path(process.ready.cwd))
+        return process
+
+    def stop(self) -> None:
+        """Free what only a running kernel needs. Its files can still be fetched."""
+        self._slot.empty()
+        self._ports.close()
+        self._tasks.cancel()
+
+    def close(self) -> None:
+        self._files.close()

@@ -1,0 +1,340 @@
+"""One kernel on one actor: its phase, its process, and how it ends."""
+
+from __future__ import annotations
+
+import asyncio
+import io
+import logging
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from msgspec.structs import replace
+
+from ...errors import KernelDied, RayKernelsError
+from ...model import KernelInfo, Request, Resources, State, Usage
+from ...net.rpc import Dispatcher, Remote
+from ...net.tasks import R, TaskGroup, outcome
+from ...policy.lifecycle import Lifecycle
+from ...policy.lifecycle import SupervisorPhase as Phase
+from ...units import format_resources
+from ...wire.calls import encode_lossy
+from ...wire.ops import Ended, Launch
+from ...wire.service import Assignment, Claim, Status
+from .allocation import Allocation, Reporter, Reservation
+from .cells import Cells
+from .clients import Clients
+from .host import Host
+from .process import Process
+from .resizing import OwnResize
+
+log = logging.getLogger(__name__)
+
+LINGER = 600
+"""For how many seconds a dead kernel's supervisor waits for absent clients to read its last output."""
+OVER = (Phase.ENDING, Phase.ENDED, Phase.RETIRED)
+SNAPSHOTTING = (Phase.SAVING, Phase.HANDED_OVER, Phase.RESTORING)
+
+
+class Supervisor:
+    """The owner of a kernel's phase and process. `on_closed` is called when nothing of the kernel is left here."""
+
+    def __init__(
+        self,
+        actor: str,
+        claim: Claim,
+        controller: Remote,
+        clients: Clients,
+        reservation: Reservation,
+        make_host: Callable[[Callable[[], Assignment]], Host],
+        on_closed: Callable[[], object],
+    ) -> None:
+        self._actor, self._assignment, self._on_closed = actor, claim.assignment, on_closed
+        self.controller, self.clients = controller, clients
+        info = claim.assignment.info
+        self.id = info.id
+        self.tasks = TaskGroup(self._on_bug)
+        """The work of a living kernel, which is cancelled when the kernel ends."""
+        self._lasting_tasks = TaskGroup()
+        """Reporting and ending, which go on until the supervisor closes."""
+        self.cells = Cells(clients, self)
+        self.changes = self.cells.changes
+        self._lifecycle = Lifecycle(info.id, Phase.RESTORING if claim.restoring else Phase.ASSIGNED, self._on_phase)
+        self._reporter = Reporter(actor, controller, reservation, self.status)
+        self.report = self._reporter.report
+        size = claim.assignment.request.resources
+        self.allocation = Allocation(info, size, reservation, controller, self._reporter, self.cells, self.tasks)
+        self.resizing = OwnResize(info.id, controller, self.cells, clients, self.tasks)
+        self.host = make_host(lambda: self.assignment)
+        self.inside = Dispatcher()
+        """Answers the calls of code that runs in the kernel."""
+        self.process: Process | None = None
+        self.launch: Launch | None = None
+        self._grant_variables: dict[str, str] = {}
+        """The variables by which the process was last told its CPUs and GPUs."""
+        self._reason: str | None = None
+        """Why it stays awake, or has ended."""
+        self._linger = True
+        reservation.on_granted = lambda: self.report("Its CPUs are now reserved.")
+        reservation.on_lost = self._on_lost
+        reservation.working = lambda: self.idle_since is None
+
+    def begin(self) -> None:
+        """Begin to serve, once the kernel's resources are held."""
+        self._lasting_tasks.spawn(self._reporter.run())
+        if self.phase == Phase.ASSIGNED:
+            self.clients.begin(self.assignment.config.journal)
+        self._on_phase()
+
+    # What is derived from its phase.
+
+    @property
+    def phase(self) -> Phase:
+        return self._lifecycle.phase
+
+    def enter(self, phase: Phase, cause: str) -> None:
+        self._lifecycle.enter(phase, cause)
+
+    def _on_phase(self) -> None:
+        self.clients.accept(self.phase not in (Phase.HANDED_OVER, Phase.RESTORING, Phase.RETIRED))
+        self.cells.release()
+        self.changes.notify()
+
+    @property
+    def assignment(self) -> Assignment:
+        if self._assignment.request.resources != (size := self.allocation.size):
+            self._assignment = replace(self._assignment, request=replace(self._assignment.request, resources=size))
+        return self._assignment
+
+    def update(self, assignment: Assignment) -> None:
+        """Take a new owner or config from the controller. The kernel's size changes only through its allocation."""
+        self._assignment = assignment
+
+    @property
+    def request(self) -> Request:
+        return self.assignment.request
+
+    @property
+    def idle_since(self) -> float | None:
+        starting = self.process is None or self.phase == Phase.RESTARTING
+        working = starting or self.cells.busy or self.cells.waiting or self.resizing.pending
+        return None if working else self.cells.idle_since
+
+    def info(self) -> KernelInfo:
+        process, lacking = self.process, self.allocation.lacking
+        if self.phase in OVER:
+            state, process = State.dead, None
+        elif process is None or self.phase == Phase.RESTARTING:
+            state, process = State.starting, None
+        else:
+            state = State.busy if self.cells.busy else State.parked if lacking else State.idle
+        return replace(
+            self.assignment.info,
+            state=state,
+            resources=self.allocation.size,
+            reserved=not lacking and not self.allocation.reservation.borrowed,
+            pid=process.ready.pid if process else None,
+            sandbox=process.ready.sandbox if process else None,
+            actor_name=None if state == State.dead else self._actor,
+            scratch=str(self.host.scratch),
+            usage=self.host.meter.usage if self.host.meter and process else Usage(),
+            reason=self._reason,
+            idle_since=self.idle_since if process else None,
+        )
+
+    def status(self, *, whole: bool = False) -> Status:
+        ours = whole and self.phase not in (Phase.RESTORING, Phase.RETIRED)
+        handed_over = self.phase == Phase.HANDED_OVER
+        return Status(self.info(), self.allocation.counted, self.assignment if ours else None, handed_over)
+
+    def stay_awake(self, reason: str, story: str) -> None:
+        self._reason = reason
+        self.report(story)
+
+    def died(self) -> KernelDied:
+        return KernelDied(f"The kernel is not running here: {self._reason or 'it has moved or hibernated'}.")
+
+    async def run(self, work: Coroutine[Any, Any, R]) -> R:
+        """Run `work` as one of the kernel's tasks. If the kernel ends first, this raises `KernelDied`."""
+        return await outcome(self.tasks.spawn(work), self.died)
+
+    def _on_bug(self, error: BaseException) -> None:
+        self.cells.fail_pending("RayKernelsError", f"The cell did not run, because raykernels failed: {error!r}")
+
+    # What `Cells` asks.
+
+    @property
+    def serving(self) -> bool:
+        return self.phase == Phase.RUNNING
+
+    def admit_cell(self) -> bool:
+        """Whether a cell may run now. If the kernel is parked, this sets about taking its resources back."""
+        if self.resizing.pending:
+            return False
+        if self.allocation.lacking:
+            self.allocation.resume()
+            return False
+        self.apply_grant()
+        return True
+
+    def on_interrupt(self) -> None:
+        self.resizing.cancel()
+
+    # Its resources.
+
+    def apply_grant(self) -> None:
+        """Tell the process if its CPUs or GPUs have changed. It learns that before any cell that is sent later."""
+        if self.process and self.launch and not self.request.kernel_name:
+            variables = self.host.grant_variables(self.launch, self.allocation.reservation.gpu_ids)
+            if variables != self._grant_variables:
+                self._grant_variables = variables
+                self.process.tell("raykernels_setenv_request", variables)
+
+    async def gpu_used(self) -> bool:
+        if self.process is None or self.request.kernel_name or self.host.fixes_gpus:
+            return True
+        return bool((await self.process.ask("raykernels_request", {"op": "gpu_used"})).get("used", True))
+
+    async def park(self, *kinds: str, cause: str) -> None:
+        await self.allocation.park(kinds, lambda: self.serving and self.idle_since is not None, cause)
+
+    def _on_lost(self, lost: Resources) -> None:
+        """Somebody has killed the placeholder task that held these for the kernel, so it takes them again."""
+
+        async def take_again() -> None:
+            await self._reporter.delivered(5)
+            await self.allocation.resume()
+            gpus = self.allocation.reservation.gpu_ids
+            if "GPU" in lost and ",".join(gpus) != self._grant_variables.get("CUDA_VISIBLE_DEVICES"):
+                now = f"It now has GPU {', '.join(gpus)}" if gpus else "Its next cell waits for one"
+                self.clients.notice(
+                    "This kernel's GPU was released, since the task that held it was killed, and other work may be "
+                    f"using it. {now}. If the kernel has already used a GPU, restart it."
+                )
+
+        self.report(f"Lost {format_resources(lost)}: the placeholder task that held it was killed.")
+        self.tasks.spawn(take_again())
+
+    # Its process.
+
+    async def start_process(self, launch: Launch) -> Process:
+        """Start the process. Messages reach it once the phase is RUNNING."""
+        gpu_ids = self.allocation.reservation.gpu_ids
+        self.launch = launch
+        self._grant_variables = self.host.grant_variables(launch, gpu_ids)
+        process = self.process = await self.host.start(
+            launch, gpu_ids, self.cells.from_kernel, self.inside, lambda: self.phase in SNAPSHOTTING
+        )
+        self.cells.note_activity()
+
+        def on_exit(exited: asyncio.Future[str]) -> None:
+            if process is self.process and self.phase != Phase.RESTARTING:
+                self.begin_ending(exited.result())
+
+        process.exited.add_done_callback(on_exit)
+        return process
+
+    async def start(self, launch: Launch) -> KernelInfo:
+        """Launch the kernel, unless that has been done."""
+        if self.phase == Phase.ASSIGNED:
+            self.enter(Phase.STARTING, "its client has launched it")
+            return await self.run(self._serve(launch, "Started."))
+        await self.changes.until(lambda: self.phase not in (Phase.STARTING, Phase.RESTARTING))
+        return self.info()
+
+    async def _serve(self, launch: Launch, story: str) -> KernelInfo:
+        try:
+            await self.start_process(launch)
+        except Exception as error:
+            self.begin_ending(str(error).rstrip(".") or repr(error), expected=True)
+            raise
+        self.enter(Phase.RUNNING, "its process answers")
+        self.report(story)
+        return self.info()
+
+    async def restart(self) -> KernelInfo:
+        """Replace the process. If the kernel is starting or being saved, this first waits for the outcome."""
+        await self.changes.until(lambda: self.phase in (Phase.RUNNING, Phase.FINISHING, *OVER))
+        if self.phase in OVER:
+            raise self.died()
+        self.enter(Phase.RESTARTING, "a client asked")
+        self.resizing.cancel()
+        return await self.run(self._restart(self.cells.draw_line()))
+
+    async def _restart(self, line: dict[str, int]) -> KernelInfo:
+        assert self.launch
+        self.host.prewarm()
+        await self._stop_process(gently=True)
+        self.cells.ended(Ended("it was restarted", restarted=True, expected=True), line)
+        self._reason = None
+        return await self._serve(self.launch, "Restarted.")
+
+    async def _stop_process(self, *, gently: bool) -> None:
+        if self.process:
+            await self.process.stop(busy=self.cells.busy, gently=gently)
+            self.process = None
+
+    # Its end.
+
+    def begin_ending(self, reason: str, *, expected: bool = False) -> None:
+        """End the kernel. If that is `expected`, its exit handlers run, and absent clients are not waited for."""
+        self._linger &= not expected  # also if it has just died
+        if self.phase not in OVER:
+            self._reason = reason
+            self.enter(Phase.ENDING, reason)
+            self.tasks.cancel()
+            self._lasting_tasks.spawn(self._end(Ended(reason, expected=expected)))
+        self.changes.notify()
+
+    async def end(self, reason: str, *, expected: bool = False) -> None:
+        """Returns once the processes and the resources are gone."""
+        self.begin_ending(reason, expected=expected)
+        await self.changes.until(lambda: self.phase != Phase.ENDING)
+
+    async def _free(self, *, gently: bool) -> None:
+        await self.tasks.close()
+        self.host.stop()
+        await self._stop_process(gently=gently)
+        self.allocation.reservation.close()
+        self.report()
+
+    async def _end(self, event: Ended) -> None:
+        try:
+            await self._free(gently=event.expected)
+            self.cells.close_history()
+            # Clients hear last, since they may ask at once for the name again.
+            stored = self._lasting_tasks.spawn(self.store_history())
+            deadline = time.monotonic() + 3
+            await self._reporter.delivered(3)
+            await asyncio.wait([stored], timeout=deadline - time.monotonic())
+            self.cells.ended(event)
+            self.enter(Phase.ENDED, "nothing of it runs any more")
+            await self._reporter.delivered()  # a controller that is starting anew has yet to hear why
+            await self.clients.drain(1)
+            read = self._lasting_tasks.spawn(self.clients.drain(LINGER, absent_too=True))
+            read.add_done_callback(lambda _: self.changes.notify())
+            await self.changes.until(lambda: read.done() or not self._linger)
+        finally:
+            self.close()
+
+    async def retire(self) -> None:
+        """Free everything without a word to the clients, since the kernel lives on in its snapshot or elsewhere."""
+        if self.phase == Phase.HANDED_OVER:
+            self.enter(Phase.RETIRED, "the controller has recorded its next place")
+            await self._free(gently=False)  # exit handlers would tidy away what the saved variables refer to
+            await self._reporter.delivered(2)
+
+    def close(self) -> None:
+        self.tasks.cancel()
+        self._lasting_tasks.cancel()
+        self.allocation.reservation.close()
+        self.host.stop()
+        self.host.close()
+        self._on_closed()
+
+    async def store_history(self) -> None:
+        try:
+            if cells := self.cells.history.cells():
+                await self.clients.upload(f"history/{self.id}", io.BytesIO(encode_lossy(cells)))
+        except RayKernelsError as error:
+            log.warning("The outputs of the kernel %s could not be stored: %s", self.id, error)
