@@ -1,0 +1,137 @@
+"""A stand-in for a node and for a kernel's process.
+
+A cell's code is JSON: its name, how long it takes, and perhaps a resize that it asks for. The kernel's variables are
+the names of the cells that it has run. Each cell prints them, so a client can see what the kernel remembers.
+"""
+
+import asyncio
+import json
+import os
+from pathlib import Path
+
+from raykernels import KernelDied
+from raykernels.net.sockets import new_author
+from raykernels.node.protocol import Ready
+from raykernels.wire import jupyter, ops
+from raykernels.wire.calls import Failure, call_of, result_of
+from raykernels.wire.jupyter import CONTENT, HEADER
+from raykernels.wire.session import Channel
+
+from .loop import CURRENT
+
+
+class Slot:
+    def fill(self, template):
+        pass
+
+
+class Host:
+    services, meter, fixes_gpus = (), None, False
+
+    def __init__(self, world, assignment):
+        self.world, self.assignment, self.scratch = world, assignment, Path("/scratch")
+
+    def grant_variables(self, launch, gpu_ids):
+        return {"CUDA_VISIBLE_DEVICES": ",".join(gpu_ids)}
+
+    async def start(self, launch, gpu_ids, on_message, inside, saving):
+        await asyncio.sleep(self.world.loop.delay(self.world.start_takes))
+        return KernelProcess(self.world, self.assignment().info.id, on_message, inside)
+
+    def prewarm(self):
+        pass
+
+    stop = close = prewarm
+
+
+class KernelProcess:
+    def __init__(self, world, kernel, on_message, inside):
+        self.world, self.kernel, self._on_message, self._inside = world, kernel, on_message, inside
+        self.variables, self.info, self._recalled = [], {"status": "ok"}, set()
+        pid = len(world.kernel_processes) + 2
+        self.ready = Ready(pid=pid, folder=str(world.folder / f"process-{pid}"))
+        os.mkdir(self.ready.folder)
+        self.exited = world.loop.create_future()
+        self.actor = CURRENT.get()
+        self._author, self._queue, self._interrupted = new_author(), asyncio.Queue(), asyncio.Event()
+        self._task = asyncio.ensure_future(self._serve())
+        world.kernel_processes.append(self)
+
+    @property
+    def alive(self):
+        return not self.exited.done() and not self.actor.dead
+
+    def exit(self, reason):
+        if not self.exited.done():
+            self._task.cancel()
+            self.exited.set_result(reason)
+
+    async def stop(self, *, busy, gently):
+        if gently:
+            self.interrupt()
+        self.world.loop.call_later(self.world.loop.delay(0.01), self.exit, "its process exited with code 0")
+        await asyncio.shield(self.exited)
+
+    def interrupt(self):
+        self._interrupted.set()
+
+    def send(self, channel, client, message):
+        self._queue.put_nowait(lambda: self._execute(client, message))
+
+    def tell(self, msg_type, content):
+        pass
+
+    async def ask(self, msg_type, content):
+        async def answer():
+            await asyncio.sleep(self.world.loop.delay(0.02))
+            reply.set_result({"status": "ok", **self._answer(content)})
+
+        reply = self.world.loop.create_future()
+        self._queue.put_nowait(answer)
+        await asyncio.wait([reply, self.exited], return_when=asyncio.FIRST_COMPLETED)
+        if not reply.done():
+            raise KernelDied(f"The kernel died: {self.exited.result()}.")
+        return reply.result()
+
+    def _answer(self, request):
+        if request["op"] == "save":
+            size = Path(request["path"]).write_text(json.dumps(self.variables))
+            return {"written": True, "saved": self.variables, "skipped": {}, "size": size}
+        if request["op"] == "restore":
+            self.variables = json.loads(Path(request["path"]).read_text())
+            return {"skipped": {}}
+        return {"used": False}
+
+    async def _serve(self):
+        while True:
+            await (await self._queue.get())()
+
+    async def _execute(self, client, request):
+        def publish(msg_type, content):
+            self._on_message(Channel.IOPUB, "", self._author.write(msg_type, content, request[HEADER]))
+
+        header = jupyter.header_of(request[HEADER])
+        await asyncio.sleep(self.world.loop.delay())
+        publish("status", {"execution_state": "busy"})
+        if header.msg_id in self._recalled:
+            self._recalled.remove(header.msg_id)
+            return publish("status", {"execution_state": "idle"})
+        code = jupyter.loads(request[CONTENT])["code"]
+        cell = json.loads(code)
+        publish("execute_input", {"code": code, "execution_count": len(self.variables)})
+        self.world.runs.append(cell["name"])
+        self.variables.append(cell["name"])
+        self._interrupted.clear()
+        if cell.get("resize"):
+            op = ops.Resize(cell["resize"])
+            answer = await self._inside.answer(call_of(0, op))
+            self._recalled.update([] if isinstance(answer, Failure) else result_of(op, answer))
+        timer = self.world.loop.call_later(cell["seconds"], self._interrupted.set)
+        await self._interrupted.wait()
+        finished = self.world.loop.time() >= timer.when()
+        timer.cancel()
+        publish("stream", {"name": "stdout", "text": json.dumps(self.variables)})
+        outcome = {"status": "ok"} if finished else {"status": "error", "ename": "KeyboardInterrupt", "evalue": ""}
+        self._on_message(Channel.SHELL, client, self._author.reply(request, outcome))
+        await asyncio.sleep(self.world.loop.delay())
+        publish("status", {"execution_state": "idle"})

@@ -1,0 +1,250 @@
+"""Particular races and failures, each with what its user should get."""
+
+import asyncio
+import errno
+import functools
+import inspect
+
+import pytest
+from simulated.client import ENDPOINT, Client
+from simulated.scenario import NODES, leftovers
+from simulated.world import World
+
+from raykernels import InvalidRequest, KernelDied, RayKernelsError, State
+from raykernels.client.bridge.link import Link
+from raykernels.client.discovery import relay
+from raykernels.wire import ops
+
+
+def simulated(story):
+    """Run `story(world, client)` in the client's process, under a few seeds. Its kernel has run one cell."""
+
+    async def play(world, options):
+        async def begin():
+            await client.start("k")
+            await client.execute()
+            await story(world, client, **options)
+
+        client = Client(world, "client")
+        await asyncio.wait_for(client.do(begin()), 900)
+
+    @functools.wraps(story)
+    def test(**options):
+        for seed in range(3):
+            World(seed, NODES).run(lambda world: play(world, options))
+
+    del test.__wrapped__
+    names = story.__code__.co_varnames[2 : story.__code__.co_argcount]
+    test.__signature__ = inspect.Signature([inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names])
+    return test
+
+
+async def kill_controller(world):
+    world.actors["controller"].process.kill()
+    await relay.call(ENDPOINT, ops.ListKernels())
+
+
+def problems(world):
+    return " ".join(world.kernels.records.problems(list(world.kernels.registry.living.values())))
+
+
+def truncate(file):
+    file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
+
+
+async def take_the_gpu(world):
+    other = Client(world, "other")
+    await other.do(other.start("other", {"GPU": 1, "CPU": 0}))
+    return other
+
+
+@pytest.mark.parametrize("state", ["idle", "hibernated", "dead"])
+@pytest.mark.parametrize("gap", [0, 0.001, 0.005, 0.03])
+@simulated
+async def test_close_just_after_restart_closes(world, client, state, gap):
+    if state == "hibernated":
+        await client.hibernate()
+    elif state == "dead":
+        await relay.call(ENDPOINT, ops.StopKernel(client.bridge.info.id, "somebody stopped it"))
+    restarting = client.bridge.begin_restart()
+    await asyncio.sleep(gap)
+    await client.close()
+    assert restarting.done()
+    assert not world.kernels.registry.living
+    with pytest.raises(KernelDied, match="was closed"):
+        await client.bridge.restart()
+    await world.until(lambda: leftovers(world, []).keys() <= {"connections"}, 5, lambda: leftovers(world, []))
+
+
+@simulated
+async def test_a_cell_after_a_restart_during_a_slow_start_runs_once_in_the_new_kernel(world, client):
+    world.start_takes = 6
+    slow = Client(world, "slow")
+    slow.do(slow.start("slow"))
+    await asyncio.sleep(0.5)
+    slow.bridge.begin_restart()
+    cell = await slow.execute()
+    assert cell.ok
+    assert (await slow.execute()).variables == ["slow-0", "slow-1"]
+    assert world.runs.count(cell.name) == 1
+
+
+@simulated
+async def test_a_cell_behind_a_waiting_resize_says_why_and_an_interrupt_cancels_the_resize(world, client):
+    other = await take_the_gpu(world)
+    await client.execute(resize={"GPU": 1})
+    cell = client.send(stop_on_error=True)
+    await world.until(lambda: "has GPU=0 free" in "".join(cell.notices), 3, lambda: cell.notices)
+    assert "Interrupt the cell to cancel the resize" in cell.notices[-1]
+    await client.interrupt()
+    await cell.ended.wait()
+    assert cell.replies[0]["ename"] == "KeyboardInterrupt"
+    assert (await client.execute(stop_on_error=True)).variables == ["client-0", "client-1", "client-3"]
+    await other.do(other.close())
+    await asyncio.sleep(5)
+    assert (await client.bridge.describe()).resources == {"CPU": 1}
+
+
+@simulated
+async def test_a_cell_behind_a_waiting_resize_runs_at_the_new_size(world, client):
+    other = await take_the_gpu(world)
+    await client.execute(resize={"GPU": 1})
+    cell = client.send()
+    await asyncio.sleep(5)
+    assert not cell.ended.is_set()
+    await other.do(other.close())
+    await cell.ended.wait()
+    assert cell.variables == ["client-0", "client-1", "client-2"]
+    assert (await client.bridge.describe()).resources == {"CPU": 1, "GPU": 1}
+
+
+@simulated
+async def test_a_resize_that_its_caller_gives_up_does_not_happen_later(world, client):
+    other = await take_the_gpu(world)
+    resizing = asyncio.ensure_future(client.resize({"GPU": 1}, timeout=600))
+    await asyncio.sleep(2)
+    resizing.cancel()
+    await asyncio.sleep(2)
+    await other.do(other.close())
+    await asyncio.sleep(5)
+    assert (await client.bridge.describe()).resources == {"CPU": 1}
+
+
+@pytest.mark.parametrize("pause", [0, 5])
+@simulated
+async def test_the_cell_after_a_refused_resize_fails_once_with_the_reason(world, client, pause):
+    world.disk_error = errno.ENOSPC
+    await client.execute(resize={"GPU": 1})
+    await asyncio.sleep(pause)
+    cell = await client.execute(stop_on_error=True)
+    assert cell.name not in world.runs
+    assert cell.replies[0]["ename"] == "NotResized"
+    assert "could not store" in cell.replies[0]["evalue"]
+    assert (await client.execute(stop_on_error=True)).ok
+
+
+@pytest.mark.parametrize("error", [errno.ENOSPC, errno.EROFS])
+@simulated
+async def test_a_kernel_whose_record_was_never_written_outlives_the_controller(world, client, error):
+    world.disk_error = error
+    late = Client(world, "late")
+    await late.do(late.start("late"))
+    await late.do(late.execute())
+    await late.do(late.bridge.detach())
+    assert errno.errorcode[error] in problems(world)
+    await kill_controller(world)
+    assert (await late.do(late.execute())).variables == ["late-0", "late-1"]
+    assert (await relay.call(ENDPOINT, ops.Find("n", "late"))).owner is None
+    world.disk_error = None
+    await world.until((world.store.folder / f"records/{late.bridge.info.id}.json").exists, 5, "it is not retried")
+    await world.until(lambda: not problems(world), 5, lambda: problems(world))
+
+
+@simulated
+async def test_a_read_only_state_dir_refuses_clearly_and_recovers(world, client):
+    world.disk_error = errno.EROFS
+    with pytest.raises(InvalidRequest, match=r"EROFS. Make its state_dir, .*, writable"):
+        await client.hibernate()
+    assert (await client.execute()).ok
+    world.disk_error = None
+    await client.hibernate()
+    world.disk_error = errno.EROFS
+    await kill_controller(world)
+    assert "stays hibernated" in str((await client.execute()).error)
+    world.disk_error = None
+    assert (await client.execute()).variables == ["client-0", "client-1", "client-3"]
+
+
+@pytest.mark.parametrize("hibernated", [False, True])
+@simulated
+async def test_a_truncated_record_is_named_and_costs_nothing(world, client, hibernated):
+    if hibernated:
+        await client.hibernate()
+    await world.kernels.records.flush()
+    truncate(file := world.store.folder / f"records/{client.bridge.info.id}.json")
+    await kill_controller(world)
+    assert f"{file.name} is damaged" in problems(world)
+    assert (await client.execute()).variables == ["client-0", "client-1"]
+
+
+@simulated
+async def test_a_kernel_with_both_records_damaged_says_so_and_its_snapshot_stays(world, client):
+    await client.hibernate()
+    for file in world.store.folder.glob("*/*.[jr][se][oc]*"):
+        truncate(file)
+    await kill_controller(world)
+    await world.until(lambda: client.bridge.error, 10, "it is not told")
+    assert "is damaged" in str(client.bridge.error)
+    await asyncio.sleep(60)
+    assert (world.store.folder / f"snapshots/{client.bridge.info.id}.variables").exists()
+
+
+@pytest.mark.parametrize(("part", "told"), [("launch", "working folder"), ("link", "unread output")])
+@simulated
+async def test_a_truncated_part_of_a_snapshot_is_named_and_the_variables_are_kept(world, client, part, told):
+    await client.hibernate()
+    truncate(world.store.folder / f"snapshots/{client.bridge.info.id}.{part}")
+    assert f".{part} has" in problems(world)
+    assert (await client.execute()).variables == ["client-0", "client-1"]
+    assert sum(told in notice and "damaged" in notice for notice in world.notices) == 1
+
+
+@simulated
+async def test_truncated_variables_are_named_and_hold_nothing(world, client):
+    await client.hibernate()
+    file = world.store.folder / f"snapshots/{client.bridge.info.id}.variables"
+    whole = file.read_bytes()
+    truncate(file)
+    assert f"{file.name} has" in str((await client.execute()).error)
+    assert f"{file.name} has" in problems(world)
+    await world.until(lambda: not world.groups, 5, "it holds resources")
+    file.write_bytes(whole)
+    assert (await client.execute()).variables == ["client-0", "client-2"]
+
+
+@simulated
+async def test_a_bug_in_a_background_task_leaves_no_caller_waiting(world, client):
+    class Broken(Link):
+        async def _dial(self):
+            raise ZeroDivisionError
+
+    other = Client(world, "other")
+    starting = other.do(other.start("other"))
+    await asyncio.sleep(0)
+    other.bridge.link.__class__ = Broken
+    with pytest.raises(RayKernelsError, match="ZeroDivisionError"):
+        await starting
+    assert "ZeroDivisionError" in world.log.errors.pop()
+
+
+@simulated
+async def test_a_client_that_attaches_to_a_pending_kernel_can_close_it(world, client):
+    waiting, closer = Client(world, "waiting"), Client(world, "closer")
+    await take_the_gpu(world)
+    starting = waiting.do(waiting.start("waiting", {"GPU": 1}))
+    await asyncio.sleep(1)
+    await closer.attach("waiting")
+    assert closer.bridge.info.state == State.pending
+    await closer.close()
+    with pytest.raises(KernelDied, match="it was closed"):
+        await starting
