@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from ... import compat  # noqa: F401  (a running process of release 0.1 imports this file late)
 from ...errors import RayKernelsError
 from ..inkernel import running
 from . import archive, surroundings, trial
