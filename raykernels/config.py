@@ -68,6 +68,8 @@ class Journal(Section, frozen=True):
 
 class Hibernation(Section, frozen=True):
     max_size: Bytes = Bytes(4 * 2**30)
+    max_files_size: Bytes = Bytes(2 * 2**30)
+    """The most that the files which move with a kernel may hold."""
     keep: Seconds = Seconds(30 * 86400)
     force: bool = False
     """Hibernate idle kernels even if that loses variables."""

@@ -104,6 +104,13 @@ class SandboxInfo(Struct, frozen=True):
     gaps: dict[str, str] = {}
 
 
+class FilesLeft(Struct, frozen=True):
+    """The mirror of a kernel that has hibernated or ended, if it holds files which may not have come back."""
+
+    node_id: str | None
+    path: str
+
+
 class KernelInfo(Struct, frozen=True, kw_only=True):
     id: str
     name: str
@@ -127,6 +134,9 @@ class KernelInfo(Struct, frozen=True, kw_only=True):
     """`user@host`, or None when it is detached."""
     created: float = 0
     idle_since: float | None = None
+    workdir: str | None = None
+    """The folder on its node in which it started."""
+    files_left: FilesLeft | None = None
 
     def _repr_html_(self) -> str:
         return table_html(f"Kernel {self.name}", (), facts_of(self).items())

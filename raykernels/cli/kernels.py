@@ -21,6 +21,7 @@ from ..client.kernel import Kernel, result_of
 from ..errors import InvalidRequest
 from ..jupyter.options import start_options, to_arguments
 from ..model import State
+from ..sync.notices import unfetched
 from ..units import format_resources
 from ..wire import ops
 from ..wire.history import Outputs
@@ -74,6 +75,9 @@ def stop(names: tuple[str, ...], namespace: str | None, cluster: str | None, as_
     found = [api.look_up(endpoint, name, namespace) for name in names]
     stopped = [relay.ask(endpoint, ops.StopKernel(info.id, "it was stopped with `raykernels stop`")) for info in found]
     print_json(stopped) if as_json else click.echo("\n".join(f"Stopped {info.name}." for info in stopped))
+    for info in stopped:
+        if info.files_left:
+            click.echo(unfetched(info.name, info.files_left.path), err=True)
 
 
 @click.command()

@@ -114,7 +114,10 @@ def _kernel_with(name: str, path: str, namespace: str | None, cluster: str | Non
         return
     with _start_on_same_node(info, cluster) as kernel:
         remote = kernel._bridge.remote(Channel.FILES)
-        mirror = place_of(Path.cwd())
+        if info.workdir and info.scratch and Path(info.workdir).is_relative_to(info.scratch):
+            yield kernel, posixpath.join(info.workdir, path)
+            return
+        mirror = place_of(Path.cwd())  # a kernel of release 0.1 did not say where it worked
         root, within = loop.run(remote.call(FilesLocate(mirror)))
         mirrored = loop.run(remote.call(FilesLook(root, [within]))) == [FOLDER]
         yield kernel, posixpath.join(mirror, path) if mirrored else path
@@ -122,13 +125,13 @@ def _kernel_with(name: str, path: str, namespace: str | None, cluster: str | Non
 
 def _start_on_same_node(info: KernelInfo, cluster: str | None) -> Kernel:
     problem = "it never had a node"
-    if info.node_id:
+    if node_id := info.node_id or (info.files_left and info.files_left.node_id):
         # A sandbox that has no Ray token has a scratch of its own.
         own_scratch = info.isolation != "process" and not (info.sandbox and "ray" in info.sandbox.gaps)
         try:
             return api.start(
                 {"CPU": 0},
-                label_selector={"ray.io/node-id": info.node_id},
+                label_selector={"ray.io/node-id": node_id},
                 isolation="sandbox" if own_scratch else "process",
                 namespace=info.namespace,
                 timeout=30,

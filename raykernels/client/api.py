@@ -46,6 +46,7 @@ def start(
     env: Mapping[str, str] | None = None,
     isolation: Isolation | None = None,
     workdir: str | os.PathLike[str] | None = None,
+    project: str | os.PathLike[str] | None = None,
     detached: bool = False,
     grace: float | str | None = None,
     idle_timeout: float | str | None = None,

@@ -8,12 +8,12 @@ import os
 import re
 import uuid
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import InvalidRequest
 from ..model import ISOLATIONS, KernelInfo, Request, Resources, State, check_name, parse_resources
 from ..policy.admission import check_selector, merge_runtime_envs
+from ..sync.project import Project, resolve
 from ..units import parse_duration
 from . import packages
 from .discovery.clusters import Endpoint
@@ -29,7 +29,7 @@ class Plan(NamedTuple):
     info: KernelInfo
     request: Request | None = None
     env: Mapping[str, str] | None = None
-    workdir: Path | None = None
+    project: Project | None = None
 
 
 def resources_of(
@@ -80,10 +80,10 @@ def _preload_of(given: object) -> tuple[str, ...]:
     return tuple(map(str, names))
 
 
-def _folder_of(given: object) -> Path:
-    if not isinstance(given, str | os.PathLike) or not Path(given).expanduser().is_dir():
-        raise InvalidRequest(f"workdir must be a folder on this machine, and {str(given)!r} is not.")
-    return Path(given).expanduser().resolve()
+def path_text(given: object) -> str:
+    if not isinstance(given, str | os.PathLike) or not os.fspath(given):
+        raise InvalidRequest(f"A path is text or a Path that is not empty, and {given!r} is not.")
+    return os.fsdecode(given)
 
 
 def namespace_of(given: object, endpoint: Endpoint) -> str:
@@ -142,5 +142,5 @@ def plan(endpoint: Endpoint, arguments: Mapping[str, Any], *, from_jupyter: bool
     if request.preload and request.kernel_name:
         raise InvalidRequest("preload is for IPython kernels. Leave out either it or kernel_name.")
     info = KernelInfo(id=kernel_id, name=request.name, namespace=request.namespace, state=State.pending)
-    workdir = _folder_of(given["workdir"]) if "workdir" in given else None
-    return Plan(endpoint, info, request, _env_of(given.get("env", {})), workdir)
+    project = resolve(given.get("workdir"), given.get("project"))
+    return Plan(endpoint, info, request, _env_of(given.get("env", {})), project)

@@ -13,13 +13,15 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .. import paths
-from ..errors import ExecutionTimeout, InvalidRequest, KernelDied
+from ..errors import ExecutionTimeout, InvalidRequest, KernelDied, RayKernelsError
 from ..model import RAY_NAMESPACE, KernelInfo, Report, State
+from ..net.rpc import Remote
+from ..sync import cp
 from ..units import format_duration, format_size, parse_duration
 from ..wire import jupyter, ops
 from ..wire.history import Outputs
@@ -29,6 +31,7 @@ from .bridge.bridge import Bridge
 from .bridge.traffic import Conversation
 from .discovery import clusters
 from .result import Result, error_of
+from .terminal import say
 
 if TYPE_CHECKING:
     from jupyter_client.blocking.client import BlockingKernelClient
@@ -185,6 +188,33 @@ class Kernel:
     def hibernate(self, *, force: bool = False) -> Report:
         """Save the variables and free everything. The next cell wakes the kernel."""
         return loop.run(self._bridge.change(ops.HibernateKernel(self.id, bool(force))))
+
+    def sync(self) -> None:
+        """Return once both sides of the mirror agree."""
+        loop.run(self._bridge.sync())
+
+    def upload(self, local: str | os.PathLike[str], remote: str | os.PathLike[str] | None = None) -> str:
+        """Copy a file or a folder to the kernel, by default into its working directory. Returns the copy's path."""
+        return self._copy(cp.upload, local, remote)
+
+    def download(self, remote: str | os.PathLike[str], local: str | os.PathLike[str] | None = None) -> str:
+        """Copy a file or a folder from the kernel, by default into the current folder. Returns the copy's path."""
+        return self._copy(cp.download, remote, local)
+
+    def _copy(self, copy: Callable[[Remote, str, str], Awaitable[cp.Summary]], source: object, target: object) -> str:
+        paths = arguments.path_text(source), "." if target is None else arguments.path_text(target)
+
+        async def run() -> cp.Summary:
+            await self._bridge.until_ready()
+            return await copy(self._bridge.remote(Channel.FILES), *paths)
+
+        summary = loop.run(run())
+        if summary.skipped:
+            say(f"Links and special files were not copied: {', '.join(summary.skipped[:5])}.")
+        if summary.failed:
+            problems = "; ".join(f"{path} ({why})" for path, why in list(summary.failed.items())[:5])
+            raise RayKernelsError(f"Could not copy {problems}. Call it again to resume.")
+        return summary.target
 
     def forward(self, port: int, local_port: int = 0) -> str:
         """A `host:port` on this machine that leads to a server which the kernel has started."""

@@ -14,6 +14,7 @@ from typing import Any
 from ..client import arguments, packages
 from ..client.discovery.clusters import Endpoint
 from ..errors import InvalidRequest
+from ..sync.project import AUTO
 from ..units import format_resources
 from . import options
 
@@ -28,6 +29,8 @@ def build(
         values["runtime_env"] = json.dumps(runtime_env)
     if values.get("workdir"):
         values["workdir"] = str(Path(values["workdir"]).expanduser().absolute())
+    project = values.get("project") or AUTO
+    values["project"] = project if project == AUTO else str(Path(project).expanduser().absolute())
     # A value goes into the kernelspec's own `env`, since anyone on a machine can read its command lines.
     fixed = dict(text.split("=", 1) for text in values.get("env", ()) if "=" in text)
     values["env"] = [text.partition("=")[0] for text in values.get("env", ())]

@@ -31,6 +31,7 @@ _OTHERS = [
     click.option("--env", multiple=True, metavar="NAME", help="Pass this variable on, as it is at each launch."),
     click.option("--isolation", type=click.Choice(ISOLATIONS), help="[default: the cluster's]"),
     click.option("--workdir", metavar="FOLDER", help="The local folder that the kernel works in."),
+    click.option("--project", metavar="FOLDER|auto", help="The local folder, at or above that, which the kernel gets."),
     click.option("--detached", is_flag=True, default=None, help="Outlive whoever started it."),
     click.option("--grace", metavar="DURATION", help="How long its owner may be silent."),
     click.option("--idle-timeout", metavar="DURATION", help="Hibernate after this long idle; 0 for never."),

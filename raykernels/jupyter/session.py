@@ -14,6 +14,7 @@ from ..client.arguments import Plan
 from ..client.bridge.bridge import Bridge
 from ..client.discovery import clusters
 from ..errors import KernelNotFound, RayKernelsError
+from ..sync.project import AUTO
 from . import options
 
 
@@ -23,6 +24,8 @@ def plan(values: Mapping[str, Any], environ: Mapping[str, str], cwd: str, extra_
     notebook = {name: environ[name] for name in ("JPY_SESSION_NAME",) if name in environ}
     given["env"] = {**notebook, **extra_env, **given.get("env", {})}
     given["workdir"] = Path(cwd, Path(given["workdir"]).expanduser())
+    if given.get("project", AUTO) != AUTO:
+        given["project"] = Path(cwd, Path(given["project"]).expanduser())
     endpoint = clusters.find(given.get("cluster") or environ.get("RAYKERNELS_CLUSTER") or None)
     fresh = arguments.plan(endpoint, given, from_jupyter=True)
     if given.get("detached") and "name" in given:

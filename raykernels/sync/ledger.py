@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 
 from .. import paths
 from ..wire.files import Stamp
+from .project import MIRRORS
 
 VERSION = 1
 
@@ -28,21 +29,22 @@ class Agreed(msgspec.Struct, frozen=True, array_like=True, gc=False):
 class _Stored(msgspec.Struct):
     version: int
     entries: dict[str, Agreed]
+    named: tuple[str, ...] = ()
 
 
-def _directory() -> Path:
+def directory() -> Path:
     return paths.private_dir(paths.home() / "files")
 
 
 def place_of(folder: Path) -> str:
     """Where a folder's mirror lies in scratch: the same on every node, and not that of another machine's folder."""
-    name = _directory() / "id"
+    name = directory() / "id"
     if not name.exists():
         with FileLock(name.with_suffix(".lock")):
             if not name.exists():
                 paths.write_private(name, os.urandom(16).hex().encode())
     key = hashlib.sha256(name.read_bytes() + os.fsencode(folder)).hexdigest()[:12]
-    return f"workdirs/{key}/{folder.name or 'root'}"
+    return f"{MIRRORS}/{key}/{folder.name or 'root'}"
 
 
 class Ledger:
@@ -53,9 +55,11 @@ class Ledger:
 
     def __init__(self, folder: Path, mirror: str) -> None:
         self.entries: dict[str, Agreed] = {}
+        self.named: tuple[str, ...] = ()
+        """The paths that cells have named. Later kernels keep them in sync too, so that none reads an old copy."""
         self.moved = 0.0
         """When another kernel, holding the lock, was last seen to get something done."""
-        self._path = _directory() / hashlib.sha256(mirror.encode() + os.fsencode(folder)).hexdigest()[:32]
+        self._path = directory() / hashlib.sha256(mirror.encode() + os.fsencode(folder)).hexdigest()[:32]
         self._lock = FileLock(self._path.with_suffix(".lock"), thread_local=False)
         self._turn = asyncio.Lock()
         self._loaded: object = None
@@ -66,14 +70,16 @@ class Ledger:
             await self._acquire()
             try:
                 if (stored := self._stored()) != self._loaded:
-                    self.entries, self._loaded = await asyncio.to_thread(self._load), stored
-                before = dict(self.entries)
+                    loaded = await asyncio.to_thread(self._load)
+                    self.entries, self.named = loaded.entries, loaded.named
+                    self._loaded = stored
+                before = _Stored(VERSION, dict(self.entries), self.named)
                 try:
                     yield
                 finally:
                     # Not in a thread: it must happen before the lock goes, also when this is cancelled.
-                    if self.entries != before:
-                        paths.write_private(self._path, msgspec.msgpack.encode(_Stored(VERSION, self.entries)))
+                    if (after := _Stored(VERSION, self.entries, self.named)) != before:
+                        paths.write_private(self._path, msgspec.msgpack.encode(after))
                         self._loaded = self._stored()
             finally:
                 self._lock.release()
@@ -95,9 +101,9 @@ class Ledger:
             return None
         return status.st_ino, status.st_mtime_ns, status.st_size
 
-    def _load(self) -> dict[str, Agreed]:
+    def _load(self) -> _Stored:
         try:
             stored = msgspec.msgpack.decode(self._path.read_bytes(), type=_Stored)
         except (FileNotFoundError, msgspec.DecodeError):
-            return {}
-        return stored.entries if stored.version == VERSION else {}
+            return _Stored(VERSION, {})
+        return stored if stored.version == VERSION else _Stored(VERSION, {})

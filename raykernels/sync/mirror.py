@@ -9,26 +9,31 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-import os
+import posixpath
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
-from .. import logs, paths
+from .. import paths
 from ..errors import KernelDied, RayKernelsError
 from ..net.rpc import Remote
 from ..net.tasks import TaskGroup, within
 from ..units import format_duration, format_size
 from ..wire import files as wire
-from ..wire.files import FOLDER, PIECE, Changes, Stamp
+from ..wire.files import FOLDER, Changes, Opened, Stamp
 from . import rules as sync
 from .folder import Folder
 from .index import Index
 from .ledger import Ledger
+from .left_out import LeftOut, explain
+from .mentions import named_paths
 from .notices import LEFT_OUT, Notices
+from .project import Project
+from .puller import Puller
 from .reconcile import Reconciler
-from .rules import Limits, Rules
-from .transfer import Here, Side
+from .rules import Limits, Rules, Scope
+from .scan import Policy
+from .transfer import Here, Side, on_a_newer_node
 
 log = logging.getLogger(__name__)
 
@@ -37,81 +42,111 @@ STALL = 60.0
 CLOSE_STALL, CLOSE_MOST = 5.0, 30.0
 SHARE = 0.25
 RETRY = 10.0
-_SLOW = 3.0
-_STILL_WRITING = 30.0
+_SLOW = 2.0
+
+
+Report = Callable[[str], None]
 
 
 class Mirror:
-    """Keeps `folder` and its copy at `root` on the node alike. `name` tells that copy from those on other nodes."""
+    """Keeps a project and its copy on the node alike. `named` are the paths that this kernel's cells have named."""
 
-    def __init__(self, remote: Remote, folder: Path, root: str, name: str, limits: Limits, notices: Notices) -> None:
-        self._remote, self._limits, self._notices = remote, limits, notices
-        self._watch = os.urandom(8).hex()
-        self._index = Index(Folder(folder), limits, share=SHARE, withheld=_within(paths.home(), folder))
-        self._here, self._there = Side(Here(Folder(folder))), Side(remote, root, timeout=2 * STALL)
-        self._ledger = Ledger(folder, name)
-        self._reconciler = Reconciler(self._here, self._there, self._ledger, name, limits, notices)
+    def __init__(
+        self, remote: Remote, project: Project, opened: Opened, limits: Limits, notices: Notices, named: Iterable[str]
+    ) -> None:
+        assert opened.mirror
+        self.root = opened.root
+        self.complete = True
+        """Nothing is left to fetch: the kernel has done nothing yet, or it has ended and its last files are here."""
+        self._remote, self._project = remote, project
+        self._limits, self._notices = limits, notices
+        folder = Folder(project.root)
+        policy = Policy(limits, SHARE, withheld=_within(paths.home(), project.root))
+        self._index = Index(folder, policy, Scope(project.within).naming(named))
+        self._here, self._there = Side(Here(folder)), Side(remote, opened.root, timeout=2 * STALL)
+        self._ledger = Ledger(project.root, opened.mirror)
+        self._reconciler = Reconciler(self._here, self._there, self._ledger, opened.mirror, self._index, notices)
         self._rules: Rules | None = None
         """The ignore rules that the node watches by. It is None until the node watches, and after a failure."""
         self._outgoing: set[str] = set()
-        self._incoming: dict[str, float] = {}
-        """The paths that the kernel has changed, each with the time at which the node first reported it."""
         self._on_node: set[str] = set()
         self._too_large: dict[str, str] = {}
+        self._refused: set[str] = set()
+        """The paths that cells named, and that there was no room for."""
+        self._left = LeftOut({}, Scope())
         self._listing: bytes | None = None
-        self._prompt = True
+        self._problem = ""
         self._retried = time.monotonic()
-        self._pushing, self._pulling, self._hearing = asyncio.Lock(), asyncio.Lock(), asyncio.Lock()
-        self._hurry = asyncio.Event()
-        self._closing = self._died = self._resting = False
+        self._pushing = asyncio.Lock()
+        self._closing = self._died = self._ended = self._resting = self._has_old_names = False
         self._tasks = TaskGroup()
-        self._waiting: asyncio.Task[None] | None = None
+        self._puller = Puller(self._there, self._index, self._ledger, self._reconciler, notices, self._tasks)
         self._pushes: set[asyncio.Task[None]] = set()
         self._following: asyncio.Task[None] | None = None
-        self._start_push()
+        self._ending: asyncio.Task[None] | None = None
+        self._start_push(notices.tell)
 
-    async def before_cell(self) -> None:
-        if self._reconciler.failed and time.monotonic() - self._retried > RETRY:
-            self._outgoing |= self._reconciler.failed
-            self._retried = time.monotonic()
-        if self._rules and not (self._outgoing or self._pushing.locked() or self._index.stirred()):
+    @property
+    def named(self) -> tuple[str, ...]:
+        return self._index.scope.named
+
+    async def before_cell(self, code: str, report: Report) -> None:
+        """Send what has changed, and then what `code` names. Cancelling it gives up on the latter."""
+        self.complete &= self._ended
+        await self._send_changes(report)
+        if not (code and self._left.any_on_request):
             return
-        push = self._start_push()
-        if not (await asyncio.wait([push], timeout=_SLOW))[0] and self._outgoing:
-            stamps = [stamp for path in self._outgoing if (stamp := self._index.stamps.get(path))]
-            size = sum(stamp.size for stamp in stamps if stamp.size <= self._limits.file)
-            self._notices.once("slow", f"Sending {len(stamps):,} files ({format_size(size)}) before the cell runs.")
-        if not await self._while_moving(push, STALL):
-            self._notices.tell(
-                f"Files have not moved for {format_duration(STALL)}, so the cell runs without your latest changes. "
-                "They go on being sent."
-            )
+        before = self._index.scope
+        if not (names := named_paths(code, self._project.root, before.workdir, self._left)):
+            return
+        self._index.scope = before.naming(names)
+        try:
+            await self._send_changes(report)
+        except asyncio.CancelledError:
+            self._index.scope = Scope(before.workdir, before.named)
+            self._cancel_pushes()
+            self._rules = None
+            self._outgoing.clear()  # the next push lists both sides afresh
+            raise
 
     def after_cell(self) -> None:
-        if self._incoming or not self._prompt or self._resting:
-            self._hurry.set()
+        if self._puller.is_behind or not self._puller.prompt or self._resting:
+            self._puller.hurry.set()
 
-    async def flush(self) -> None:
-        async def pull() -> None:
-            with self._surviving():
-                await self._pull(True)
+    def explain(self, error: Mapping[str, object]) -> str | None:
+        return explain(error, self._project, self.root, self._left, self._limits)
 
-        await self.before_cell()
+    async def fetch(self) -> None:
+        """Fetch all that the kernel has written so far."""
         if self._rules and not self._closing:
-            await self._while_moving(self._tasks.spawn(pull()), STALL)
+            await self._while_moving(
+                self._tasks.spawn(self._pull_now(thorough=False, insist=False)), CLOSE_STALL, CLOSE_MOST
+            )
+
+    async def flush(self) -> str | None:
+        """Make both sides agree, also on files that are open. Return why they do not, if they do not."""
+        for thorough in (True, False):  # keeping both versions of a file makes another one to copy
+            moved = await self._while_moving(self._start_push(self._notices.tell, thorough), STALL)
+            if moved and self._rules and not self._closing:
+                moved = await self._while_moving(
+                    self._tasks.spawn(self._pull_now(insist=True, thorough=thorough)), STALL
+                )
+            if not moved:
+                return f"files have not moved for {format_duration(STALL)}"
+            if self._rules is None or self._closing:
+                return self._problem or "the kernel has ended or moved"
+        if self._reconciler.waiting:
+            return f"{min(self._reconciler.waiting)} is open for writing on both sides"
+        if self._reconciler.failed:
+            return f"{min(self._reconciler.failed)} could not be copied"
+        return None
 
     async def close(self) -> None:
         """Fetch what is left, then stop."""
-        self._closing = True
-        self._hurry.set()
+        self._begin_closing()
         try:
-            for task in self._pushes:
-                task.cancel()
-            if self._following and not await self._while_moving(self._following, CLOSE_STALL, CLOSE_MOST):
-                self._notices.tell(
-                    f"Not all that the kernel wrote has come back. It stays on the node, in {self._there.root}, "
-                    "and the next kernel there for this folder fetches it."
-                )
+            if self._following:
+                await self._while_moving(self._following, CLOSE_STALL, CLOSE_MOST)
         finally:
             self.stop()
             await self._tasks.close()
@@ -121,11 +156,52 @@ class Mirror:
         self._index.close()
         self._tasks.cancel()
 
-    def _start_push(self) -> asyncio.Task[None]:
-        task = self._tasks.spawn(self._push())
+    def _begin_closing(self) -> None:
+        self._closing = True
+        self._puller.hurry.set()
+        self._cancel_pushes()
+
+    def _cancel_pushes(self) -> None:
+        for task in self._pushes:
+            task.cancel()
+
+    def _start_push(self, report: Report, thorough: bool = False) -> asyncio.Task[None]:
+        task = self._tasks.spawn(self._push(report, thorough))
         self._pushes.add(task)
         task.add_done_callback(self._pushes.discard)
         return task
+
+    async def _send_changes(self, report: Report) -> None:
+        if self._reconciler.failed and time.monotonic() - self._retried > RETRY:
+            self._outgoing |= self._reconciler.failed
+            self._retried = time.monotonic()
+        self._outgoing |= self._reconciler.waiting
+        if self._rules and not (self._outgoing or self._pushing.locked() or self._index.stirred()):
+            return
+        push = self._start_push(report)
+        progress = self._tasks.spawn(self._show_progress(report))
+        try:
+            moved = await self._while_moving(push, STALL)
+        finally:
+            progress.cancel()
+        if not moved:
+            self._notices.tell(
+                f"Files have not moved for {format_duration(STALL)}, so the cell runs without your latest changes. "
+                "They go on being sent."
+            )
+
+    async def _show_progress(self, report: Report) -> None:
+        pause = _SLOW
+        while True:
+            await asyncio.sleep(pause)
+            pause = min(1.5 * pause, 30)
+            if total := self._size_of(self._outgoing):
+                sent = format_size(min(self._reconciler.sent, total))
+                report(f"Sent {sent} of {format_size(total)}. The cell runs next; interrupt it to stop waiting.")
+
+    def _size_of(self, paths: Iterable[str]) -> int:
+        sizes = {path: stamp.size for path in paths if (stamp := self._index.stamps.get(path))}
+        return sum(size for path, size in sizes.items() if size <= self._index.max_size(path))
 
     async def _while_moving(self, task: asyncio.Task[None], stall: float, most: float = float("inf")) -> bool:
         began = time.monotonic()
@@ -147,25 +223,58 @@ class Mirror:
             self._rules = None
             if not isinstance(error, RayKernelsError | OSError):
                 log.exception("Syncing files failed")
-            text = f"Files are not in sync with the kernel: {str(error).rstrip('.')}. The next cell tries again."
+            self._problem = str(error).rstrip(".")
+            text = f"Files are not in sync with the kernel: {self._problem}. The next cell tries again."
             self._notices.once(text, text)
 
-    async def _push(self) -> None:
+    async def _push(self, report: Report, thorough: bool) -> None:
         async with self._pushing:
             with self._surviving():
-                changes = await asyncio.to_thread(self._index.refresh)
+                watched = self._rules
+                changes = await self._refresh(thorough)
                 self._outgoing.update(path for path, stamp in changes.stamps.items() if self._differs(path, stamp))
-                if self._rules is None or self._rules.texts != self._index.rules.texts:
+                self._outgoing |= changes.suspects | (self._reconciler.failed if thorough else set())
+                self._reconciler.suspects |= changes.suspects
+                scope = self._index.rules.scope
+                if watched is None or (watched.texts, watched.scope) != (self._index.rules.texts, scope):
                     await self._list_both()
                 self._died = False
                 if self._following is None or self._following.done():
                     self._following = self._tasks.spawn(self._follow())
                 due = set(self._outgoing)
+                if watched:
+                    self._announce(scope.names - watched.scope.names, due, report)
+                self._reconciler.sent = 0
                 large = await self._reconciler.settle(due)
                 self._outgoing -= due
-                if due or changes.left or self._listing is None:
-                    self._too_large = {p: why for p, why in self._too_large.items() if p not in due} | large
+                if not scope.names <= set(self._ledger.named):
+                    async with self._ledger.held():
+                        self._ledger.named = Scope(named=self._ledger.named).naming(scope.named).named
+                if due or changes.left or self._listing is None or watched is not self._rules:
+                    self._too_large = {path: why for path, why in self._too_large.items() if path not in due} | large
                     await self._report()
+
+    def _announce(self, names: frozenset[str], due: set[str], report: Report) -> None:
+        if names and (size := self._size_of(filter(Scope(named=tuple(names)).is_named, due))):
+            report(self._notices.sending(sorted(names & self._index.stamps.keys()), size))
+
+    async def _refresh(self, thorough: bool = False) -> Changes:
+        """Refresh the index, and give up the named paths that it has no room for."""
+        if not self._has_old_names:
+            async with self._ledger.held():
+                self._index.scope = Scope(self._project.within, self._ledger.named).naming(self.named)
+            self._has_old_names = True
+        wanted = self._index.scope
+        changes = await asyncio.to_thread(self._index.refresh, thorough)
+        scope = self._index.rules.scope
+        if refused := [path for path in wanted.named if not scope.is_named(path)]:
+            if self._index.scope is wanted:
+                self._index.scope = scope
+            self._refused.update(refused)
+            changes.left.update(dict.fromkeys(refused, sync.NO_ROOM))
+            async with self._ledger.held():
+                self._ledger.named = tuple(path for path in self._ledger.named if path not in refused)
+        return changes
 
     def _differs(self, path: str, stamp: Stamp | None) -> bool:
         agreed = self._ledger.entries.get(path)
@@ -175,30 +284,44 @@ class Mirror:
         return self._index.covers(path, bool(agreed and agreed.here == FOLDER))
 
     async def _list_both(self) -> None:
-        rules, stamps = Rules(self._index.rules.texts), self._index.stamps
-        async with self._hearing:
-            await self._there.call(wire.FilesWatch(self._watch, self._there.root, _fitting(rules), self._limits))
-            found = await self._changes()
+        watched, rules, stamps = self._rules, self._index.rules, self._index.stamps
+        async with self._puller.hearing:
+            # A cell may name a file that it is about to write, in a folder that the node lacks.
+            folders = {posixpath.dirname(path) for path in rules.scope.named if path not in stamps}
+            folders = {folder for folder in folders if folder and (self._project.root / folder).is_dir()}
+            await self._there.edit([wire.MakeFolder(folder) for folder in sorted(folders)])
+            await self._puller.watch(rules, self._limits)
+            self.complete = False
+            if self._ending is None or self._ending.done():
+                self._ending = self._tasks.spawn(self._await_the_end())
+            found = await self._puller.changes()
             async with self._ledger.held():
                 agreed = dict(self._ledger.entries)
             self._on_node = set(found.left)
             self._outgoing.update(path for path, stamp in stamps.items() if self._differs(path, stamp))
             for path, entry in agreed.items():
                 if path in stamps or self._index.covers(path, entry.here == FOLDER):
-                    if found.stamps.get(path) != entry.there:
+                    changed = found.stamps.get(path) != entry.there
+                    if changed and not (watched and watched.allows(path, entry.here == FOLDER)):
                         self._reconciler.unwitnessed.add(path)
-                    if found.stamps.get(path) != entry.there or path not in stamps:
+                    if changed or path not in stamps:
                         self._outgoing.add(path)
             self._rules = rules
-            # Large and ignored outputs of earlier kernels were named then.
-            self._heard(Changes({p: s for p, s in found.stamps.items() if s and s.size <= self._limits.file}))
-            crowded = {path: why for path, why in found.left.items() if why == sync.CROWDED}
-            self._notices.not_fetched(crowded, self._there.root)
-            if self._incoming:
-                self._hurry.set()
+            self._puller.take_in(found)
+            if self._puller.is_behind:
+                self._puller.hurry.set()
+
+    async def _await_the_end(self) -> None:
+        with on_a_newer_node("wait for the kernel's end"):
+            await self._remote.call(wire.FilesEnding(self._puller.name))
+            self._ended = True
+            self._begin_closing()
 
     async def _report(self) -> None:
-        left = self._index.left | self._too_large
+        scope = self._index.rules.scope
+        self._refused -= scope.names
+        left = self._index.left | self._too_large | dict.fromkeys(self._refused, sync.NO_ROOM)
+        self._left = LeftOut(self._index.passages | left, scope)
         self._notices.not_sent({path: why for path, why in left.items() if path not in self._on_node})
         if (listing := self._notices.listing(left)) != self._listing:
             [old] = await self._there.look([LEFT_OUT])
@@ -207,93 +330,40 @@ class Mirror:
                 await self._there.edit([wire.Write(LEFT_OUT, old, source, listing)])
             self._listing = listing
 
-    async def _changes(self) -> Changes:
-        changes = Changes(more=True)
-        while changes.more:
-            page = await self._there.call(wire.FilesChanges(self._watch))
-            changes.stamps.update(page.stamps)
-            changes.left.update(page.left)
-            changes.more, self._prompt = page.more, page.prompt
-        return changes
-
-    def _heard(self, changes: Changes) -> None:
-        # The node applies the rules too, but what a kernel's node says is not what keeps .git/hooks safe.
-        for path, stamp in changes.stamps.items():
-            agreed = self._ledger.entries.get(path)
-            if agreed and stamp == agreed.there:
-                continue
-            if self._index.accepts(path, (stamp or (agreed and agreed.there)) == FOLDER):
-                self._incoming.setdefault(path, time.monotonic())
-        self._notices.not_fetched(changes.left, self._there.root)
-
     async def _follow(self) -> None:
-        rest = 0.0
+        """Pull whenever the node has changes, until the mirror closes."""
+        puller, rest = self._puller, 0.0
         while not self._died:
             if rest:
                 self._resting = True
-                await within(rest, self._hurry)
+                await within(rest, puller.hurry)
                 self._resting = False
             if self._rules is None and not self._closing:
-                self._hurry.clear()  # or a lasting failure would be retried without rest
+                puller.hurry.clear()  # or a lasting failure would be retried without rest
             last, rest = self._closing, min(max(2 * rest, 1), 60)
             with self._surviving():
                 if self._rules is None:
                     async with self._pushing:
-                        await asyncio.to_thread(self._index.refresh)
+                        await self._refresh()
                         await self._list_both()
-                if not self._incoming:
-                    await self._wait()
-                last, began, hurried = self._closing, time.monotonic(), self._hurry.is_set()
-                self._hurry.clear()
-                if await self._pull(hurried):
-                    # A kernel that writes without pause gets a quarter of the link's time.
-                    rest = min(max(1 if self._incoming else 0.1, 3 * (time.monotonic() - began)), 10)
-                else:
-                    rest = 0
+                await puller.wait()
+                last, ended = self._closing, self._ended
+                began, hurried = time.monotonic(), puller.hurry.is_set()
+                puller.hurry.clear()
+                changed = await puller.pull(everything=hurried or last, insist=last)
+                self.complete = ended
+                # A kernel that writes without pause gets a quarter of the link's time.
+                rest = min(max(1 if puller.is_behind else 0.1, 3 * (time.monotonic() - began)), 10) if changed else 0
             if last:
-                with logs.ignoring("end the watch on the node", RayKernelsError):
-                    await self._there.call(wire.FilesUnwatch(self._watch))
-                return
+                return await puller.unwatch()
             if self._closing:
-                self._hurry.set()
+                puller.hurry.set()
 
-    async def _wait(self) -> None:
-        """Wait until the node has changes, or there is reason to ask it. One call stays open, so nothing polls."""
-        if self._hurry.is_set():
-            return
-        if self._waiting is None:
-            self._waiting = self._tasks.spawn(self._remote.call(wire.FilesWait(self._watch)))
-        hurried = self._tasks.spawn(self._hurry.wait())
-        await asyncio.wait([self._waiting, hurried], return_when=asyncio.FIRST_COMPLETED)
-        hurried.cancel()
-        if self._waiting.done():
-            waiting, self._waiting = self._waiting, None
-            waiting.result()
-
-    async def _pull(self, everything: bool) -> bool:
-        """Fetch the kernel's changes, and return whether there were any."""
-        async with self._pulling:
-            async with self._hearing:
-                self._heard(changes := await self._changes())
-            # A large file that is still being written would come back in part, again and again.
-            growing = {path for path, stamp in changes.stamps.items() if stamp and stamp.size > PIECE}
-            patient = time.monotonic() - (0 if everything else _STILL_WRITING)
-            due = [path for path, since in self._incoming.items() if path not in growing or since <= patient]
-            for path in due:
-                del self._incoming[path]
-            await self._reconciler.settle(due)
-            return bool(due or self._incoming)
+    async def _pull_now(self, *, insist: bool, thorough: bool) -> None:
+        with self._surviving():
+            await self._puller.pull(insist=insist, thorough=thorough)
 
 
 def _within(inner: Path, folder: Path) -> str | None:
     inner = inner.resolve()
     return inner.relative_to(folder).as_posix() if inner.is_relative_to(folder) else None
-
-
-def _fitting(rules: Rules) -> dict[str, str]:
-    """Return as many ignore files as one call holds, the outermost first."""
-    texts, room = {}, PIECE
-    for path in sorted(rules.texts, key=lambda path: path.count("/")):
-        if (room := room - len(path) - len(rules.texts[path])) >= 0:
-            texts[path] = rules.texts[path]
-    return texts

@@ -10,6 +10,10 @@ from ..errors import InvalidRequest
 from .rules import OWN_RULES
 
 AUTO = "auto"
+PROJECT_VARIABLE = "RAYKERNELS_PROJECT_ROOT"
+"""In a kernel, the path from the folder in which it started to the project's root. Unset, they are the same."""
+MIRRORS = "workdirs"
+"""The folder in scratch that holds the mirrors, each as KEY/NAME."""
 _MARKS = (OWN_RULES, "pyproject.toml", ".git")
 _HOLDERS_OF_HOMES = (Path("/home"), Path("/Users"))
 
@@ -55,6 +59,12 @@ def nearest_root(workdir: Path) -> Path:
         if any(os.path.lexists(folder / mark) for mark in _MARKS):
             return folder
     return workdir
+
+
+def mirror_holding(path: Path, scratch: Path) -> Path | None:
+    """On a node: return the root of the mirror that `path` lies in, if it lies in one."""
+    parts = path.relative_to(scratch).parts if path.is_relative_to(scratch) else ()
+    return scratch.joinpath(*parts[:3]) if len(parts) >= 3 and parts[0] == MIRRORS else None
 
 
 def _folder(given: object, argument: str) -> Path:

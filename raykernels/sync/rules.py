@@ -7,7 +7,8 @@ import enum
 import fnmatch
 import functools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 if TYPE_CHECKING:
@@ -17,7 +18,12 @@ OURS = ".raykernels"
 """How the names of drafts, probes and the trash begin. No rule brings them into a sync."""
 OWN_RULES, GIT_RULES = ".raykernelsignore", ".gitignore"
 _CLUTTER = ("__pycache__", "node_modules")
-_WORTH_COMPARING = 2**20
+_SHARED_MEMORY = re.compile(r"\.\w+-shm$")
+"""SQLite's index of a write-ahead log. It is rebuilt from the log, and means nothing on another machine."""
+JOURNALS = ("-wal", "-journal", ".wal")
+"""What SQLite and DuckDB add to a database's name for the files that are valid only together with it."""
+MAX_NAMES, MAX_NAMED_FILES = 2000, 50_000
+"""How many paths that cells have named are kept in the mirror, and how many files they may hold."""
 
 # Why a path is left out. An ignored one has the name of the file that ignores it.
 HIDDEN = "hidden"
@@ -26,12 +32,53 @@ SPECIAL = "a link or special file"
 UNREADABLE = "not readable"
 MISNAMED = "its name is not UTF-8"
 CROWDED = "past the folder's limit"
+NO_ROOM = "past the limit of what cells name"
 
 
 class Limits(NamedTuple):
     files: int = 10_000
     total: int = 512 * 2**20
     file: int = 100 * 2**20
+    named: int = 5 * 2**30
+    """For all that cells have named, which counts towards none of the others."""
+
+
+def above(path: str) -> Iterator[str]:
+    """Yield the folders that hold `path`, outermost first, without the root."""
+    return (path[:at] for at, mark in enumerate(path) if mark == "/")
+
+
+def is_clutter(path: str) -> bool:
+    """Return whether the path is a cache that programs make by themselves, and that nobody will miss."""
+    name = path.rpartition("/")[2]
+    return name.lower().startswith(OURS) or name == "__pycache__" or bool(_SHARED_MEMORY.search(name))
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What one kernel needs in the mirror even if git ignores it: its working directory, and what its cells named."""
+
+    workdir: str = ""
+    named: tuple[str, ...] = ()
+    """The newest is first."""
+
+    @functools.cached_property
+    def names(self) -> frozenset[str]:
+        return frozenset(self.named)
+
+    def is_named(self, path: str) -> bool:
+        """Return whether `path`, or a folder that holds it, was named."""
+        return bool(self.named) and (path in self.names or not self.names.isdisjoint(above(path)))
+
+    def leads_to_workdir(self, path: str) -> bool:
+        return f"{self.workdir}/".startswith(f"{path}/")
+
+    def unit(self, path: str) -> str:
+        """Return the file or folder, at or above `path`, that `admit` takes or leaves as a whole."""
+        return next((folder for folder in above(path) if not self.leads_to_workdir(folder)), path)
+
+    def naming(self, paths: Iterable[str]) -> Scope:
+        return Scope(self.workdir, tuple(dict.fromkeys([*paths, *self.named]))[:MAX_NAMES])
 
 
 class Weight(NamedTuple):
@@ -42,10 +89,11 @@ class Weight(NamedTuple):
 def admit(
     loose: Mapping[str, Weight], folders: Mapping[str, Weight], known: Iterable[str], limits: Limits, share: float
 ) -> set[str]:
-    """The top-level names to keep in sync.
+    """Return which to keep in sync of the files and folders that lie in the working directory or a folder above it.
 
     If not all fit: those kept so far, then, within a `share` of the limits, modules, other files and whole
-    folders, each smallest first. The share is what keeps a notebook in a home folder from waiting for all that fits.
+    folders, each nearest and smallest first.
+    The share keeps a notebook in a home folder from waiting for all that fits.
     """
     weights, known = {**loose, **folders}, set(known)
     if sum(w.files for w in weights.values()) <= limits.files and sum(w.size for w in weights.values()) <= limits.total:
@@ -53,7 +101,7 @@ def admit(
 
     def rank(name: str) -> tuple[object, ...]:
         bulk = max(weights[name].files / limits.files, weights[name].size / limits.total)
-        return name not in known, name in folders, not name.endswith(".py"), bulk, name
+        return name not in known, name in folders, -name.count("/"), not name.endswith(".py"), bulk, name
 
     admitted = set()
     files, size = limits.files, limits.total
@@ -74,13 +122,25 @@ def admit(
 class Rules:
     """The ignore files of a folder. `texts` has their content by path."""
 
-    def __init__(self, texts: Mapping[str, str] | None = None) -> None:
+    def __init__(self, texts: Mapping[str, str] | None = None, scope: Scope | None = None) -> None:
         self.texts = dict(texts or {})
+        self.scope = scope or Scope()
 
-    def reason(self, path: str, is_folder: bool) -> str | None:
-        """Why `path` is left out, given that the folder it is in is not."""
+    def reason(self, path: str, is_folder: bool, named: bool = False) -> str | None:
+        """Return why `path` is left out, given that the folder it is in is not. Git has no say in what is `named`."""
+        workdir = self.scope.workdir
+        if is_folder and self.scope.leads_to_workdir(path):
+            return None
+        if workdir.startswith(path.rpartition("/")[0] + "/"):
+            # The folders above are entered for the working directory's sake, even if they are hidden or ignored.
+            for folder in above(path):
+                if reason := self._own_reason(folder, True, named):
+                    return reason
+        return self._own_reason(path, is_folder, named)
+
+    def _own_reason(self, path: str, is_folder: bool, named: bool) -> str | None:
         name = path.rpartition("/")[2]
-        if name.lower().startswith(OURS):
+        if is_clutter(path) and name not in _CLUTTER:
             return HIDDEN
         hidden = name.startswith(".") or name in _CLUTTER
         if pattern := self._match(OWN_RULES, path, is_folder):
@@ -92,22 +152,24 @@ class Rules:
                 return None
         if hidden:
             return HIDDEN
-        pattern = self._match(GIT_RULES, path, is_folder)
+        pattern = None if named else self._match(GIT_RULES, path, is_folder)
         return GIT_RULES if pattern and not pattern.startswith("!") else None
 
     def allows(self, path: str, is_folder: bool) -> bool:
-        parts = path.split("/")
-        return not any(
-            self.reason("/".join(parts[:end]), is_folder or end < len(parts)) for end in range(1, len(parts) + 1)
-        )
+        named = self.scope.is_named(path)
+        if any(self.reason(folder, True, named) for folder in above(path)):
+            return False
+        return not self.reason(path, is_folder, named)
 
     def _match(self, rules: str, path: str, is_folder: bool) -> str | None:
         """The pattern that decides, from the nearest file called `rules` that has one."""
         cut = len(path) if self.texts else 0
+        workdir = f"{self.scope.workdir}/"
+        spared = workdir if rules == GIT_RULES and path.startswith(workdir) else ""
         while cut > 0:
             cut = path.rfind("/", 0, cut - 1) + 1
             if text := self.texts.get(path[:cut] + rules):
-                spec, lines, sieve = _compile(text)
+                spec, lines, sieve = _compile(text, spared[cut:])
                 rest = path[cut:] + "/" * is_folder
                 if sieve.search(rest) and (index := spec.check_file(rest, separators=()).index) is not None:
                     return lines[index]
@@ -115,14 +177,15 @@ class Rules:
 
 
 @functools.lru_cache(maxsize=512)
-def _compile(text: str) -> tuple[GitIgnoreSpec, list[str], re.Pattern[str]]:
+def _compile(text: str, spared: str) -> tuple[GitIgnoreSpec, list[str], re.Pattern[str]]:
+    """Compile an ignore file, without the lines that ignore the folder `spared` as a whole."""
     from pathspec import GitIgnoreSpec
 
     lines, expressions = [], []
     for line in text.splitlines():
         with contextlib.suppress(ValueError, re.error):  # git too skips a line that it cannot read
             for pattern in GitIgnoreSpec.from_lines([line]).patterns:
-                if pattern.regex is not None:
+                if pattern.regex is not None and not (spared and pattern.include and pattern.regex.search(spared)):
                     lines.append(line)
                     expressions.append(re.sub(r"\(\?P<\w+>", "(?:", pattern.regex.pattern))
     # Most paths match no pattern, and one expression finds that out several times sooner.
@@ -164,6 +227,15 @@ class Step(enum.Enum):
     REMOVE_THERE = enum.auto()
     TRASH_HERE = enum.auto()
     KEEP_BOTH = enum.auto()
+    """The user's version keeps the name, and the kernel's gets another."""
+    KEEP_BOTH_KERNEL_FIRST = enum.auto()
+    """The kernel's version keeps the name, and the user's gets another."""
+    WAIT = enum.auto()
+    """It is open for writing on the side that would change."""
+
+
+OUTWARD = frozenset({Step.SEND, Step.REMOVE_THERE})
+INWARD = frozenset({Step.FETCH, Step.TRASH_HERE})
 
 
 def decide(
@@ -204,7 +276,7 @@ def decide(
 
     damaged = agreed is not None and theirs and not witnessed and there.modified <= agreed.there.modified
     if digests is None:
-        if (mine and theirs) or damaged or here.size == there.size >= _WORTH_COMPARING:
+        if (mine and theirs) or damaged or here.size == there.size:
             return Step.COMPARE
     else:
         if agreed:
@@ -217,10 +289,37 @@ def decide(
     return Step.SEND if mine else Step.FETCH
 
 
-def beside(path: str, mark: str) -> str:
-    """The name for the kernel's version of a file that both sides changed: `data.kernel-MARK.csv`."""
+def mind_writers(
+    steps: set[Step], *, open_here: bool, open_there: bool, kernel_first: bool, insist: bool, database: bool
+) -> Step | None:
+    """Return the step that overrides the `steps` of one file, or of a database and its journals. None lets them stand.
+
+    A file is never replaced or removed under its writer. In a conflict the side with the writer keeps the name, and
+    with no writer the user's does, unless it is `kernel_first`. To `insist` is to keep both versions rather than wait.
+    """
+    outward, inward = bool(steps & OUTWARD), bool(steps & INWARD)
+    conflict = Step.KEEP_BOTH in steps or (outward and inward)
+    if not conflict:
+        if not ((outward and open_there) or (inward and open_here)):
+            return None
+        if not insist:
+            return Step.WAIT
+    if open_here and open_there:
+        # A writer follows its file through a rename, but a database finds its journals by name.
+        return Step.KEEP_BOTH if insist and not database else Step.WAIT
+    return Step.KEEP_BOTH_KERNEL_FIRST if open_there or (kernel_first and not open_here) else Step.KEEP_BOTH
+
+
+def database_of(path: str) -> str:
+    """Return the database whose journal `path` is, or else `path` itself."""
+    suffix = next((suffix for suffix in JOURNALS if path.rpartition("/")[2][1:].endswith(suffix)), "")
+    return path.removesuffix(suffix)
+
+
+def beside(path: str, mark: str, side: str = "kernel") -> str:
+    """Return the name for one side's version of a file that both sides changed: `data.kernel-MARK.csv`."""
     folder, slash, name = path.rpartition("/")
     stem, dot, suffix = name.rpartition(".")
     if not stem or len(suffix) > 10:
         stem, dot, suffix = name, "", ""
-    return f"{folder}{slash}{stem.encode()[:180].decode(errors='ignore')}.kernel-{mark}{dot}{suffix}"
+    return f"{folder}{slash}{stem.encode()[:180].decode(errors='ignore')}.{side}-{mark}{dot}{suffix}"

@@ -6,25 +6,35 @@ import asyncio
 import collections
 import contextlib
 import hashlib
+import logging
 import posixpath
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
-from ..errors import ClusterUnreachable
+from .. import logs
+from ..errors import ClusterUnreachable, InvalidRequest
 from ..net.rpc import Remote
 from ..net.tasks import limited
 from ..units import format_duration
 from ..wire import files as wire
 from ..wire.calls import Op, R
-from ..wire.files import PIECE, STALE, Outcome, Stamp
+from ..wire.files import PIECE, STALE, Chunk, Outcome, Stamp
+from . import chunks
+from .chunks import Span
 from .folder import Folder
+from .operations import perform
 from .rules import OURS
 
 T = TypeVar("T")
 WINDOW = 8
 """Pieces in flight, so that a distant node is not waited for after each."""
 _NAMES = 500
+
+
+def on_a_newer_node(doing: str) -> contextlib.AbstractContextManager[None]:
+    """Carry on if the node runs release 0.1, which refuses the calls that it does not know."""
+    return logs.ignoring(doing, InvalidRequest, level=logging.DEBUG)
 
 
 class Here:
@@ -36,7 +46,7 @@ class Here:
 
     async def call(self, op: Any) -> Any:
         async with self._editing if isinstance(op, wire.FilesEdit) else contextlib.nullcontext():
-            return await asyncio.to_thread(self._folder.perform, op)
+            return await asyncio.to_thread(perform, self._folder, op)
 
 
 class Side:
@@ -64,6 +74,26 @@ class Side:
     async def edit(self, edits: list[wire.AnyEdit]) -> list[Outcome]:
         return await self._in_groups(wire.FilesEdit, edits, lambda edit: 2 * len(edit.path.encode()))
 
+    async def writers(self, paths: list[str]) -> list[bool]:
+        with on_a_newer_node("ask which files are open"):
+            return await self._in_groups(wire.FilesWriters, paths, lambda path: len(path.encode()))
+        return [False] * len(paths)
+
+    async def chunks(self, path: str, size: int) -> list[Chunk]:
+        """Return the chunks that cover the first `size` bytes of a file, or fewer if it cannot be cut."""
+        found: list[Chunk] = []
+        offset = 0
+        with on_a_newer_node("compare the parts of a file"):
+            while offset < size and (page := await self.call(wire.FilesChunks(self.root, path, offset))):
+                found += page
+                offset += sum(max(chunk.length, 1) for chunk in page)
+        return found
+
+    async def acknowledge(self, stamps: dict[str, Stamp]) -> None:
+        with on_a_newer_node("say which files have arrived"):
+            for group in _groups(stamps, lambda path: len(path.encode()) + 40):
+                await self.call(wire.FilesAgreed({path: stamps[path] for path in group}))
+
     async def _in_groups(self, op: Callable[..., Any], items: list[T], size: Callable[[T], int]) -> list[Any]:
         return [answer for group in _groups(items, size) for answer in await self.call(op(self.root, group))]
 
@@ -75,6 +105,8 @@ class Job(NamedTuple):
     target: str
     stamp: Stamp
     replaces: Stamp | None
+    digest: bytes = b""
+    """If given, the file that is replaced must have this content."""
 
 
 class Copied(NamedTuple):
@@ -87,6 +119,7 @@ class Copied(NamedTuple):
 
 class Copier:
     """Copies files in one direction. A large file is written to a draft beside its target, and then renamed.
+    The parts that its old version already has are taken from there, and do not cross the link.
 
     `tag` keeps the drafts of this copier apart from those of others that write to the same place.
     """
@@ -113,7 +146,7 @@ class Copier:
         writes: list[tuple[Job, wire.Write]] = []
         for job, read in zip(jobs, await self._source.call(wire.FilesRead(self._source.root, ranges)), strict=True):
             if read.stamp and len(read.data) >= read.stamp.size:
-                writes.append((job, wire.Write(job.target, job.replaces, read.stamp, read.data)))
+                writes.append((job, wire.Write(job.target, job.replaces, read.stamp, read.data, job.digest)))
             else:
                 done(job, read if read.problem else STALE)
         for (job, write), outcome in zip(writes, await self._target.edit([w for _, w in writes]), strict=True):
@@ -127,40 +160,56 @@ class Copier:
             had, has = await self._digests(job, found.size)
             start = found.size if has.stamp and had.data == has.data else 0
         self._progress(start)
-        if failure := await self._stream(job, start):
+        if failure := await self._stream(job, await self._spans(job, start)):
             return failure
         # Comparing afterwards also shows whether the source was rewritten on the way.
         source, copy = await self._digests(job, size)
         if not (source.stamp and copy.stamp and copy.stamp.size == size and source.data == copy.data):
             return source if source.problem else copy if copy.problem else STALE
-        finish = wire.Finish(job.target, job.replaces, job.stamp, posixpath.basename(draft), copy.stamp)
+        finish = wire.Finish(job.target, job.replaces, job.stamp, posixpath.basename(draft), copy.stamp, job.digest)
         [outcome] = await self._target.edit([finish])
         return Copied(job.stamp, outcome.stamp, copy.data) if outcome.stamp else outcome
 
-    async def _stream(self, job: Job, start: int) -> Outcome | None:
-        failures: list[Outcome] = []
+    async def _spans(self, job: Job, start: int) -> Iterator[Span]:
+        new: list[Chunk] = []
+        old: list[Chunk] = []
+        if job.replaces and job.replaces.size > PIECE // 2:
+            new, old = await asyncio.gather(
+                self._source.chunks(job.source, job.stamp.size), self._target.chunks(job.target, job.replaces.size)
+            )
+        return chunks.plan(new, old, start, job.stamp.size)
 
-        async def piece(offset: int, previous: asyncio.Event, sent: asyncio.Event) -> None:
-            length = min(PIECE, job.stamp.size - offset)
-            [read] = await self._source.call(wire.FilesRead(self._source.root, [(job.source, offset, length)]))
+    async def _stream(self, job: Job, spans: Iterable[Span]) -> Outcome | None:
+        """Write the draft, and return the first failure if there is one."""
+        failures: list[Outcome] = []
+        draft, mode = self._draft(job), job.stamp.mode
+
+        async def piece(span: Span, previous: asyncio.Event, sent: asyncio.Event) -> None:
+            edit: wire.AnyEdit
+            if span.found is None:
+                ranges = [(job.source, span.offset, span.length)]
+                [read] = await self._source.call(wire.FilesRead(self._source.root, ranges))
+                edit = wire.Extend(draft, span.offset, read.data, mode)
+                if len(read.data) < span.length:
+                    failures.append(read if read.problem else STALE)
+            else:
+                edit = wire.Reuse(draft, span.offset, posixpath.basename(job.target), span.found, span.length, mode)
             await previous.wait()  # a draft has no gaps, so that its size says where to resume
             sent.set()
-            if not failures and len(read.data) < length:
-                failures.append(read if read.problem else STALE)
             if not failures:
-                [written] = await self._target.edit([wire.Extend(self._draft(job), offset, read.data, job.stamp.mode)])
+                [written] = await self._target.edit([edit])
                 if written.problem:
                     failures.append(written)
                 else:
-                    self._progress(length)
+                    self._progress(span.length)
 
         def pieces() -> Iterator[Awaitable[None]]:
             previous = asyncio.Event()
             previous.set()
-            for offset in range(start, job.stamp.size, PIECE):
+            for span in spans:
                 if failures:
                     return
-                yield piece(offset, previous, previous := asyncio.Event())
+                yield piece(span, previous, previous := asyncio.Event())
 
         await _overlapped(pieces())
         return failures[0] if failures else None

@@ -41,6 +41,12 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
 
 
 STALE = Outcome(problem="it changed while it was being copied", stale=True)
+BEING_WRITTEN = Outcome(problem="a program has it open for writing", stale=True)
+
+
+class Chunk(Struct, frozen=True, array_like=True, gc=False):
+    length: int
+    digest: bytes
 
 
 class Edit(Struct, frozen=True, tag="Edit"):
@@ -48,11 +54,13 @@ class Edit(Struct, frozen=True, tag="Edit"):
 
 
 class Write(Edit, frozen=True, tag="Write"):
-    """Replace `expected` at once by a file with the time and mode of `source`."""
+    """Replace `expected` at once by a file with the time and mode of `source`, unless it is open for writing."""
 
     expected: Stamp | None
     source: Stamp
     data: bytes
+    digest: bytes = b""
+    """If given, the SHA-256 that `expected` must have. A write through a memory map may leave a stamp as it was."""
 
 
 class Extend(Edit, frozen=True, tag="Extend"):
@@ -63,6 +71,16 @@ class Extend(Edit, frozen=True, tag="Extend"):
     mode: int
 
 
+class Reuse(Edit, frozen=True, tag="Reuse"):
+    """As `Extend`, with `length` bytes from `start` of the file `basis`, which lies in the same folder."""
+
+    offset: int
+    basis: str
+    start: int
+    length: int
+    mode: int
+
+
 class Finish(Edit, frozen=True, tag="Finish"):
     """As `Write`, with the content of a draft in the same folder, which must still be as `written`."""
 
@@ -70,6 +88,7 @@ class Finish(Edit, frozen=True, tag="Finish"):
     source: Stamp
     draft: str
     written: Stamp
+    digest: bytes = b""
 
 
 class MakeFolder(Edit, frozen=True, tag="MakeFolder"):
@@ -77,9 +96,10 @@ class MakeFolder(Edit, frozen=True, tag="MakeFolder"):
 
 
 class Remove(Edit, frozen=True, tag="Remove"):
-    """A folder that is not empty stays, and the outcome has its stamp."""
+    """A folder that is not empty stays, and the outcome has its stamp. A file is checked as for `Write`."""
 
     expected: Stamp
+    digest: bytes = b""
 
 
 class Rename(Edit, frozen=True, tag="Rename"):
@@ -88,7 +108,7 @@ class Rename(Edit, frozen=True, tag="Rename"):
     """None for whatever is there."""
 
 
-AnyEdit = Write | Extend | Finish | MakeFolder | Remove | Rename
+AnyEdit = Write | Extend | Reuse | Finish | MakeFolder | Remove | Rename
 
 
 class FilesLook(Op[list[Stamp | None]], frozen=True):
@@ -121,6 +141,23 @@ class FilesDigest(Op[list[Outcome]], frozen=True):
     lengths: list[tuple[str, int]]
 
 
+class FilesChunks(Op[list[Chunk]], frozen=True):
+    """One page of a file's chunks, from `offset`. The last page is empty, as is that of a file that cannot be read."""
+
+    wire_name = "FilesChunks"
+    root: str
+    path: str
+    offset: int
+
+
+class FilesWriters(Op[list[bool]], frozen=True):
+    """Whether each path is a file that some process has open, or mapped, for writing."""
+
+    wire_name = "FilesWriters"
+    root: str
+    paths: list[str]
+
+
 class FilesEdit(Op[list[Outcome]], frozen=True):
     """Edits are made in the order of the calls."""
 
@@ -129,7 +166,7 @@ class FilesEdit(Op[list[Outcome]], frozen=True):
     edits: list[AnyEdit]
 
 
-FolderOp = FilesLook | FilesList | FilesRead | FilesDigest | FilesEdit
+FolderOp = FilesLook | FilesList | FilesRead | FilesDigest | FilesChunks | FilesWriters | FilesEdit
 
 
 class FilesLocate(Op[tuple[str, str]], frozen=True):
@@ -143,6 +180,8 @@ class Opened(Struct, frozen=True):
     root: str
     mirror: str | None = None
     """Tells this copy of the folder from those on other nodes. None if the node has the folder itself."""
+    elsewhere: str = ""
+    """The folder in which the kernel already works, if that is not within `root`."""
 
 
 class FilesOpen(Op[Opened], frozen=True):
@@ -166,6 +205,13 @@ class FilesWatch(Op[None], frozen=True):
     root: str
     rules: dict[str, str]
     limits: tuple[int, int, int]
+    workdir: str = ""
+    named: tuple[str, ...] = ()
+    """The paths that cells have named, newest first."""
+    named_size: int = 1
+    """The most that they may hold in all."""
+    acknowledges: bool = False
+    """The client sends `FilesAgreed`. Release 0.1 does not."""
 
 
 class FilesWait(Op[None], frozen=True):
@@ -182,10 +228,28 @@ class Changes(Struct):
     more: bool = False
     prompt: bool = True
     """False where changes are found by scanning, so that waiting for them may take a while."""
+    suspects: set[str] = set()
+    """Files whose stamps are as before, but which may have been written through a memory map."""
 
 
 class FilesChanges(Op[Changes], frozen=True):
     wire_name = "FilesChanges"
+    watch: str
+    thorough: bool = False
+    """Scan afresh, and count every file that is open for writing among the suspects."""
+
+
+class FilesAgreed(Op[None], frozen=True):
+    """The user's folder has these versions of the mirror's files, so they need not move with the kernel."""
+
+    wire_name = "FilesAgreed"
+    stamps: dict[str, Stamp]
+
+
+class FilesEnding(Op[None], frozen=True):
+    """Returns once the kernel's process has ended for good. The node then serves files until `watch` is ended."""
+
+    wire_name = "FilesEnding"
     watch: str
 
 

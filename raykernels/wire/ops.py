@@ -168,6 +168,8 @@ class Launch(Op[KernelInfo], frozen=True):
     cwd: str | None = None
     moved: bool = False
     """The kernel has come from another node, where `cwd` may have existed alone."""
+    place: str = ""
+    """The working directory within scratch, on a node that lacks `cwd`."""
 
 
 class Restart(Op[KernelInfo], frozen=True):

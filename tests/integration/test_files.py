@@ -3,6 +3,7 @@
 import os
 import random
 import re
+import textwrap
 import threading
 from pathlib import Path
 
@@ -62,6 +63,7 @@ def test_a_days_work_in_one_folder(start_in, folder, capfd):
     kernel = start_in()
     edits_reach_autoreload_and_outputs_return_during_a_cell(kernel, folder)
     a_ray_task_on_another_node_imports_the_module_beside_the_notebook(kernel, folder)
+    a_ray_task_on_the_kernels_node_works_in_its_folder_and_edits_are_told_of(kernel, folder)
     kernel.restart()
     the_folder_follows_through_a_move_and_hibernation(kernel, folder)
     assert "sync" not in capfd.readouterr().err
@@ -94,22 +96,96 @@ def a_ray_task_on_another_node_imports_the_module_beside_the_notebook(kernel, fo
         def task():
             import package
             return helpers.answer(), package.NAME, ray.get_runtime_context().get_node_id()
-        ray.get(task.remote())
+        answers = ray.get(task.remote())
     """
-    answer, name, node = value(kernel, code)
+    assert "cannot see the kernel's folder" in kernel.execute(textwrap.dedent(code)).stderr
+    answer, name, node = value(kernel, "answers")
     assert (answer, name) == (3, "package") and node != kernel.info().node_id
+
+
+def a_ray_task_on_the_kernels_node_works_in_its_folder_and_edits_are_told_of(kernel, folder):
+    code = """
+        @ray.remote(label_selector={"name": "head"})
+        def copy():
+            with open("data.csv") as source, open("by-task.csv", "w") as target:
+                target.write(source.read())
+        ray.get(copy.remote())
+    """
+    assert kernel.execute(textwrap.dedent(code)).ok
+    kernel.sync()
+    assert (folder / "by-task.csv").read_text() == "a,b\n1,2\n"
+    (folder / "by-task.csv").unlink()
+    (folder / "helpers.py").write_text(HELPERS)
+    assert "helpers.py changed after ray.init()" in kernel.execute("pass").stderr
 
 
 def the_folder_follows_through_a_move_and_hibernation(kernel, folder):
     (folder / "helpers.py").write_text(HELPERS)
+    (folder / ".gitignore").write_text("*.ckpt")
     before = kernel.info().node_id
     kernel.execute("import helpers, pathlib; box = helpers.Box(); pathlib.Path('made').write_text('1')")
+    code = """
+        import os, tempfile
+        places = ["best.ckpt", os.environ["RAYKERNELS_SCRATCH"] + "/cached", tempfile.mkdtemp() + "/temporary"]
+        for place in places:
+            pathlib.Path(place).write_text("kept")
+        pathlib.Path("huge.ckpt").touch()
+        os.truncate("huge.ckpt", 2**40)
+    """
+    kernel.execute(textwrap.dedent(code)).raise_for_error()
+    with pytest.raises(raykernels.StateLoss) as refusal:
+        kernel.hibernate()
+    assert list(refusal.value.skipped) == ["file huge.ckpt"]
+    kernel.execute("os.unlink('huge.ckpt')")
     assert kernel.resize(label_selector={"name": "disk"}).moved and kernel.info().node_id != before
     assert value(kernel, "[open('made').read(), open('data.csv').read(3), type(box).__name__]") == ["1", "a,b", "Box"]
     kernel.hibernate()
     (folder / "data.csv").write_text("new")
     assert value(kernel, "[open('data.csv').read(), helpers.answer()]") == ["new", 1]
-    assert sorted(os.listdir(folder)) == ["data.csv", "helpers.py", "log.txt", "made", "package"]
+    assert value(kernel, "[open(place).read() for place in places]") == ["kept"] * 3
+    assert sorted(os.listdir(folder)) == [".gitignore", "data.csv", "helpers.py", "log.txt", "made", "package"]
+
+
+def test_a_notebook_uses_the_project_around_it(blind, folder, starter, capfd):
+    project = folder.parent
+    for name in ("data", "src", "models", ".git"):
+        (project / name).mkdir()
+    files = {".gitignore": "data/", "data/raw.csv": "raw", "data/other.csv": "", "src/lib.py": "X = 1", "extra": "e"}
+    for name, text in files.items():
+        (project / name).write_text(text)
+    kernel = starter(workdir=folder, project="auto", cluster=blind.address, label_selector={"name": "head"})
+    code = "import os, sys; sys.path.append('../src'); import lib\n"
+    kernel.execute(code + "open('../models/m.pkl', 'w').write(open('../data/raw.csv').read() * (lib.X + 1))")
+    kernel.sync()
+    assert (project / "models/m.pkl").read_text() == "rawraw"
+    assert "Sending data/raw.csv" in capfd.readouterr().err
+
+    error = kernel.execute("open('vsc.rehto/atad/..'[::-1])").error
+    assert "was not sent: in .gitignore" in error.evalue
+    assert "was not sent: in .gitignore" in error.traceback[-1]
+    stray = "open(os.path.join(os.pardir, os.pardir, 'stray.txt'), 'w').close()"
+    assert "../../stray.txt was written outside" in kernel.execute(stray).stderr
+    assert kernel.execute(stray).stderr == ""
+
+    assert kernel.upload(project / "extra") == value(kernel, "os.path.abspath('extra')")
+    assert Path(kernel.download("../data/raw.csv", folder / "copy.csv")).read_text() == "raw"
+    with pytest.raises(raykernels.InvalidRequest, match="does not exist"):
+        kernel.download("absent", folder)
+    kernel.execute("unflushed = open('out.txt', 'w'); unflushed.write('x')")
+    kernel.close()
+    assert (folder / "out.txt").read_text() == "x"
+    assert "may not have come back" not in capfd.readouterr().err
+
+
+def test_what_a_kernel_writes_as_it_crashes_or_is_stopped_from_elsewhere_comes_back(blind, start_in, folder):
+    kernel = start_in(name="ending")
+    with pytest.raises(raykernels.KernelDied):
+        kernel.execute("import os, pathlib; pathlib.Path('crash.txt').write_text('x'); os._exit(1)")
+    assert (folder / "crash.txt").read_text() == "x"
+    kernel.restart()
+    kernel.execute("import atexit, pathlib; atexit.register(pathlib.Path('exit.txt').write_text, 'x')")
+    assert "may not have come back" not in cli("stop", "ending", env=blind.env).stderr
+    assert (folder / "exit.txt").read_text() == "x"
 
 
 def test_ignored_outputs_are_named_outlast_the_kernel_and_move_by_cp(blind, start_in, folder, capfd):
@@ -119,7 +195,11 @@ def test_ignored_outputs_are_named_outlast_the_kernel_and_move_by_cp(blind, star
     (folder / ".gitignore").write_text("*.bin\ncheckpoints/\n")
     (folder / "weights.bin").write_bytes(content)
     kernel = start_in(name="train")
-    assert value(kernel, "import os, shutil\nos.path.exists('weights.bin')") is False
+    assert value(kernel, "import os, shutil\nsorted(os.listdir())") == [
+        ".raykernels-left-out",
+        "data.csv",
+        "helpers.py",
+    ]
     assert "raykernels cp weights.bin train:weights.bin" in capfd.readouterr().err
     assert cli_json("cp", "weights.bin", "train:weights.bin", **where)["size"] == len(content)
 
@@ -138,6 +218,8 @@ def test_a_detached_kernel_has_its_files_when_the_command_returns(blind, folder)
     kernel = raykernels.get("lasting", cluster=blind.address)
     try:
         assert value(kernel, "open('data.csv').read(3)") == "a,b"
+        kernel.execute("open('result.txt', 'w').close()")
+        assert "raykernels cp lasting:/" in cli("stop", "lasting", env=blind.env).stderr
     finally:
         kernel.close()
 

@@ -6,15 +6,17 @@ import asyncio
 import contextlib
 import uuid
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
 from ... import logs
-from ...errors import RayKernelsError
+from ...errors import InvalidRequest, RayKernelsError
 from ...model import KernelInfo, Report
 from ...net.tasks import limited, outcome
 from ...policy.lifecycle import BridgePhase as Phase
+from ...sync.project import mirror_holding
 from ...wire import jupyter, ops
 from ...wire.journal import Part
 from ...wire.jupyter import CONTENT, HEADER, Message
@@ -65,6 +67,25 @@ class Bridge(Follower):
             await self._changes.until(lambda: self.phase != Phase.READY or self.link.actor != actor, 5)
         await self.describe()
         return report
+
+    async def sync(self) -> None:
+        """Return once the project and the kernel's copy of it agree."""
+        await self.until_ready()
+        info = self.info
+        if self._workdir is None:
+            if info.workdir and info.scratch and mirror_holding(Path(info.workdir), Path(info.scratch)):
+                raise InvalidRequest(
+                    "Only the process that started this kernel syncs its files. Use upload() and download() here."
+                )
+            return
+        while True:
+            actor = self.link.actor
+            problem = await self._workdir.flush()
+            if self.phase == Phase.READY and self.link.actor == actor:
+                break
+            await self.until_ready()  # it has moved or hibernated meanwhile
+        if problem:
+            raise RayKernelsError(f"The kernel's files and yours still differ: {problem}. Mend that, and try again.")
 
     async def detach(self) -> None:
         self.check()

@@ -6,7 +6,6 @@ import asyncio
 import getpass
 import socket
 from collections.abc import Callable, Mapping
-from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -18,6 +17,8 @@ from ...net.rpc import Remote
 from ...net.tasks import Changes, TaskGroup, limited, outcome
 from ...policy.lifecycle import BridgePhase as Phase
 from ...policy.lifecycle import Lifecycle
+from ...sync.notices import unfetched
+from ...sync.project import Project
 from ...sync.workdir import Workdir
 from ...wire import jupyter, ops
 from ...wire.calls import Op, R, call_of, decode
@@ -54,7 +55,7 @@ class Follower:
         info: KernelInfo,
         request: Request | None = None,
         env: Mapping[str, str] | None = None,
-        workdir: Path | None = None,
+        project: Project | None = None,
         *,
         in_notebook: bool = False,
     ) -> None:
@@ -72,9 +73,10 @@ class Follower:
         self.link = Link(endpoint, info.id, self, request.grace if request and self.owned else UNOWNED_TIMEOUT)
         self.traffic = Traffic(in_notebook=in_notebook)
         self.notice = self.traffic.notice
-        self._workdir = Workdir(self.remote(Channel.FILES), workdir, self.notice) if workdir else None
+        self._workdir = Workdir(self.remote(Channel.FILES), project, self.notice) if project else None
         if self._workdir:
             self._workdir.kernel_name = lambda: self.info.name
+            self.traffic.explain = self._workdir.explain
         self._forwarder = Forwarder(self.remote(Channel.PORTS))
         self._outbox = Outbox(self.link, self.traffic, self._workdir, self._tasks, lambda: self._takes_messages)
         self.error: RayKernelsError | None = None
@@ -258,20 +260,24 @@ class Follower:
             await self._changes.until(lambda: self.closed)
             return
         attached = self.phase == Phase.READY and self.link.stream is not None
+        asleep = self.phase == Phase.HIBERNATED
         self._enter(Phase.CLOSING, reason or "its client lets go of it")
         self._tasks.cancel()
         self.link.withdraw_request()
         try:
             await self._forwarder.close()
-            if self._workdir:
-                if not attached:
-                    self._workdir.pause()
-                elif not reason and self.request:
-                    await self._workdir.flush()
-                await self._workdir.close()
+            if self._workdir and not attached:
+                self._workdir.pause()
+            elif self._workdir:
+                await (self._workdir.fetch() if reason else self._workdir.detach())
             may_exist = self.link.dialled or self.info.created
             if reason and may_exist and (self.request or not self.error):
-                await self._stop(reason, timeout)
+                await self._stop(reason, timeout)  # meanwhile the mirror fetches what the kernel writes as it exits
+                if self._workdir:
+                    await self._workdir.close()
+                    self._workdir.kernel_ended(nothing_left=asleep and not self.info.files_left)
+                elif self.info.files_left:
+                    self.notice(unfetched(self.info.name, self.info.files_left.path))
             elif self.link.stream and not self.error:
                 with logs.ignoring("say that this client leaves", RayKernelsError, asyncio.TimeoutError):
                     await limited(1, self.link.call(ops.Leave()))
@@ -302,6 +308,8 @@ class Follower:
         self._enter(Phase.CLOSED, "nothing of it is left here")
         self._fail_everything(self.error, quietly=True)
         self.link.close()
+        if self._workdir:
+            self._workdir.leave(self.traffic.unshown)
         if sockets := self.traffic.sockets:
             self.traffic.sockets = None
             sockets.close()
@@ -345,9 +353,11 @@ class Follower:
 
     async def _prepare(self) -> None:
         try:
-            cwd = await self._workdir.open() if self._workdir else None
+            launch = ops.Launch(self._env)
+            if workdir := self._workdir:
+                launch = ops.Launch(self._env | workdir.variables, await workdir.open(), place=workdir.place)
             # The actor ignores a launch if the kernel is running. A kernel that is not ours is left to its starter.
-            info = await self.link.call(ops.Launch(self._env, cwd) if self.request else ops.Describe())
+            info = await self.link.call(launch if self.request else ops.Describe())
         except Moved:
             return
         except RayKernelsError as error:
@@ -393,6 +403,8 @@ class Follower:
         had_started = self.phase != Phase.STARTING
         self.error = error
         self.stopped_on_purpose |= self.phase == Phase.HIBERNATED
+        if self._workdir and not self._leaving:
+            self._workdir.kernel_ended(nothing_left=self.phase == Phase.HIBERNATED and not self.info.files_left)
         reason = (info and info.reason) or str(error)
         self.info = replace(self.info, state=State.dead, actor_name=None, reserved=False, reason=reason)
         exit_watcher.release(self.info.id)

@@ -86,7 +86,7 @@ class Outbox:
             first = self._items[0]
             if self._workdir and first.header.msg_type == "execute_request":
                 try:
-                    await self._workdir.before_cell()
+                    await self._workdir.before_cell(str(jupyter.loads(first.message[CONTENT]).get("code")), self.say)
                 except Exception as error:
                     log.info("Files could not be sent before a cell.", exc_info=True)
                     self.fail(RayKernelsError(f"The cell did not run, since its files could not be sent: {error!r}"))
@@ -112,3 +112,7 @@ class Outbox:
                 self._items.append(item)
             elif not quietly or item.header.msg_id in self._traffic.conversations:
                 self._traffic.fail(item.message, error)
+        if self._draining and not self._draining.done() and self._draining is not asyncio.current_task():
+            self._draining.cancel()  # which stops sending the files that the first cell named
+            self._draining = None
+            self.drain()

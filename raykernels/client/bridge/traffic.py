@@ -76,7 +76,10 @@ class Traffic:
         self._in_notebook = in_notebook
         self._unanswered: dict[str, _Unanswered] = {}
         self._running: Message | None = None
-        self._notices: list[str] = []
+        self.unshown: list[str] = []
+        """The notices that wait for a cell to be shown under."""
+        self.explain: Callable[[dict[str, Any]], str | None] | None = None
+        """Gives a sentence to add to a cell's error, if this machine knows more of its cause."""
 
     @property
     def awaits_replies(self) -> bool:
@@ -91,6 +94,8 @@ class Traffic:
         if dropped:
             text = f"{format_size(dropped)} of output was dropped here: it was not read, and the journal was full."
             self.deliver(Channel.IOPUB, self.author.notice(text, message[PARENT]))
+        if msg_type in ("error", "execute_reply"):
+            message = self._explained(message)
         if channel == Channel.SHELL:
             self._unanswered.pop(jupyter.header_of(message[PARENT]).msg_id, None)
             if msg_type == "kernel_info_reply":
@@ -107,16 +112,25 @@ class Traffic:
                 self._flush_notices()
         return msg_type
 
+    def _explained(self, message: Message) -> Message:
+        if not self.explain or "evalue" not in (error := jupyter.loads(message[CONTENT])):
+            return message
+        if not isinstance(error.get("traceback"), list) or not (text := self.explain(error)):
+            return message
+        error["evalue"] = f"{error['evalue']}\n[raykernels] {text}"
+        error["traceback"].append(f"[raykernels] {text}")
+        return [*message[:CONTENT], jupyter.dumps(error), *message[CONTENT + 1 :]]
+
     def notice(self, text: str) -> None:
         if self._in_notebook:
-            self._notices = [*self._notices[-20:], text]
+            self.unshown = [*self.unshown[-20:], text]
             self._flush_notices()
         else:
             say(text)
 
     def _flush_notices(self) -> None:
-        if self._running and self._notices and jupyter.header_of(self._running[PARENT]).msg_id in self._unanswered:
-            notices, self._notices = self._notices, []
+        if self._running and self.unshown and jupyter.header_of(self._running[PARENT]).msg_id in self._unanswered:
+            notices, self.unshown = self.unshown, []
             for text in notices:
                 self.deliver(Channel.IOPUB, self.author.notice(text, self._running[PARENT]))
 

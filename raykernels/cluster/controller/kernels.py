@@ -133,6 +133,7 @@ class Kernels:
         if entry.phase == Phase.DEAD:
             return
         if info.state == State.dead:
+            entry.record.update(files_left=info.files_left)
             self.changed(entry, *story)
             return self.mark_dead(entry, info.reason or "it ended")
         entry.record.info = replace(info, owner=entry.record.info.owner)

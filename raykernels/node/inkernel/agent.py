@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ...errors import RayKernelsError
+from . import outside
 from .baseline import Baseline
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ Content = dict[str, Any]
 
 def install(kernel: Any) -> None:
     """Call this once the kernel's folder, variables and import path are set."""
+    outside.install(kernel.shell)
     kernel.shell_handlers[REQUEST] = _Agent(kernel).answer
 
 

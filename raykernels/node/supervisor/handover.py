@@ -1,12 +1,13 @@
 """A kernel leaving its actor, and arriving at the next: how it hibernates, wakes and moves.
 
-Its snapshot has three parts: how it was launched, its variables, and the state of its clients' links. They go to the
-head over the relay and not through Ray, since they may hold secrets.
+Its snapshot has four parts: how it was launched, its variables, the files that it made, and the state of its clients'
+links. They go to the head over the relay and not through Ray, since they may hold secrets.
 """
 
 from __future__ import annotations
 
 import asyncio
+import functools
 import io
 import logging
 import os
@@ -44,6 +45,11 @@ class _LaunchPart(Struct, frozen=True):
     history: list[Cell]
     has_variables: bool
     version: int = 1
+    has_files: bool = False
+
+
+def _refusal(skipped: dict[str, str]) -> StateLoss:
+    return StateLoss(f"This would lose {reasons.variables(skipped)}. {reasons.DELETE_OR_FORCE}", skipped)
 
 
 class Handover:
@@ -84,11 +90,26 @@ class Handover:
         if (resize := supervisor.resizing.pending) and resize.token != op.resize:
             raise InvalidRequest("The kernel is resizing itself. Try again when it has done so.")
         supervisor.enter(Phase.SAVING, "no cell is running")
-        report = await self._save_variables(op.force)
+        report = await self._save(op.force)
         assert supervisor.launch
-        part = _LaunchPart(supervisor.launch, str(supervisor.host.scratch), cells.history.cells(), report.size > 0)
+        scratch = str(supervisor.host.scratch)
+        part = _LaunchPart(supervisor.launch, scratch, cells.history.cells(), report.size > 0, has_files=True)
         await supervisor.clients.upload(self._blob("launch"), io.BytesIO(encode_lossy(part)))
         return report
+
+    async def _save(self, force: bool) -> Report:
+        """Store the variables, and then the files: saving a variable may flush its file."""
+        supervisor, files = self._supervisor, self._supervisor.host.files
+        max_size = int(supervisor.assignment.config.hibernation.max_files_size)
+        try:
+            report = await self._save_variables(force)
+        except StateLoss as error:
+            raise _refusal(error.skipped | await files.select(max_size)) from None
+        if (left := await files.select(max_size)) and not force:
+            raise _refusal(left)
+        await files.save(functools.partial(supervisor.clients.upload, self._blob("files")))
+        supervisor.report()  # which says whether files are left that no client has
+        return replace(report, skipped=report.skipped | left)
 
     async def _save_variables(self, force: bool) -> Report:
         supervisor = self._supervisor
@@ -103,8 +124,7 @@ class Handover:
             answer = await self._ask({"op": "save", "path": path, "max_size": most, "force": force})
         report = msgspec.convert(answer, Report)
         if not answer["written"]:
-            lost = reasons.variables(report.skipped)
-            raise StateLoss(f"This would lose {lost}. {reasons.DELETE_OR_FORCE}", report.skipped)
+            raise _refusal(report.skipped)
         # The kernel could have put a link or a pipe there.
         with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
             os.unlink(path)
@@ -158,7 +178,9 @@ class Handover:
         if launch.cwd and launch.cwd.startswith(part.scratch + os.sep):
             launch = replace(launch, cwd=str(supervisor.host.scratch / os.path.relpath(launch.cwd, part.scratch)))
         supervisor.cells.history = History(part.history)
-        process = await supervisor.start_process(replace(launch, moved=True))
+        process = await supervisor.start_process(await supervisor.host.files.adapt(replace(launch, moved=True)))
+        if part.has_files:
+            skipped |= await supervisor.host.files.load(functools.partial(self._download, "files"))
         if not part.has_variables:
             return skipped
         path = f"{process.ready.folder}/variables"
@@ -172,7 +194,7 @@ class Handover:
                 os.unlink(path)
 
     async def _download(self, part: str, file: Any) -> None:
-        """Fetch one of the small parts. One that is missing leaves `file` empty, and so reads as damaged."""
+        """Fetch a part. One that is missing leaves `file` empty, and so reads as damaged."""
         if await self._supervisor.clients.call(BlobSize(self._blob(part))):
             await blobs.download(self._supervisor.clients, self._blob(part), file)
 
@@ -190,8 +212,9 @@ class Handover:
 
     async def _take_over(self, notice: str | None) -> None:
         supervisor, clients = self._supervisor, self._supervisor.clients
+        of_files = await supervisor.host.files.take_over()
         if supervisor.phase == Phase.RESTORING:
-            notices = [notice] if notice else []
+            notices = [notice, *of_files] if notice else of_files
             with tempfile.TemporaryFile() as file:
                 await self._download("link", file)
                 file.seek(0)

@@ -13,13 +13,13 @@ from ...net.retry import Backoff
 from ...net.rpc import Dispatcher, Remote
 from ...net.tasks import TaskGroup
 from ...policy.admission import variables_at_launch
-from ...sync.service import FileService
 from ...wire.ops import Launch
 from ...wire.service import Assignment, TemplateFor
 from .. import environment
 from ..linux.usage import Meter
 from ..protocol import Claim
 from .confinement import Confinement, RayNode
+from .files import KernelFiles
 from .ports import PortService
 from .process import OnMessage, PrewarmedSlot, Process, TemplateGone
 
@@ -53,11 +53,10 @@ class Host:
                 f"The node cannot use {error.filename}: {error.strerror}. Check scratch_dir."
             ) from None
         self.scratch = self.confinement.scratch
-        self._files = FileService(self.scratch)
-        self._files.may_share = not self.confinement.sandboxed
+        self.files = KernelFiles(self.scratch, assignment().info.node_id, may_share=not self.confinement.sandboxed)
         self._process: Process | None = None
         self._ports = PortService(self._owner_of_ports, lambda: self._process.ready.dialer if self._process else "")
-        self.services = [self._files, self._ports]
+        self.services = [self.files.service, self._ports]
         """These answer a client's calls for files and for forwarded ports."""
         self.meter: Meter | None = None
 
@@ -128,7 +127,7 @@ class Host:
         except TemplateGone:
             raise KernelDied("The kernel did not start: its template keeps crashing.") from None
         self.meter = Meter(process.ready.nanny)
-        self._files.cwd = self.confinement.served(Path(process.ready.cwd))
+        self.files.note_process(process.ready, self.confinement.served(Path(process.ready.cwd)))
         return process
 
     def stop(self) -> None:
@@ -138,4 +137,4 @@ class Host:
         self._tasks.cancel()
 
     def close(self) -> None:
-        self._files.close()
+        self.files.service.close()

@@ -137,6 +137,8 @@ class Supervisor:
             sandbox=process.ready.sandbox if process else None,
             actor_name=None if state == State.dead else self._actor,
             scratch=str(self.host.scratch),
+            workdir=self.host.files.workdir,
+            files_left=self.host.files.left,
             usage=self.host.meter.usage if self.host.meter and process else Usage(),
             reason=self._reason,
             idle_since=self.idle_since if process else None,
@@ -295,7 +297,10 @@ class Supervisor:
         await self.tasks.close()
         self.host.stop()
         await self._stop_process(gently=gently)
+        self.host.files.stop()
         self.allocation.reservation.close()
+        if self.phase == Phase.ENDING:
+            await self.host.files.finish()
         self.report()
 
     async def _end(self, event: Ended) -> None:

@@ -5,6 +5,7 @@ the names of the cells that it has run. Each cell prints them, so a client can s
 """
 
 import asyncio
+import io
 import json
 import os
 from pathlib import Path
@@ -25,8 +26,36 @@ class Slot:
         pass
 
 
+class Files:
+    """A kernel that has made no file. Its snapshot has the part all the same."""
+
+    workdir = left = None
+
+    async def adapt(self, launch):
+        return launch
+
+    async def select(self, max_size):
+        return {}
+
+    async def save(self, upload):
+        await upload(io.BytesIO(b"files"))
+
+    async def load(self, download):
+        await download(io.BytesIO())
+        return {}
+
+    async def take_over(self):
+        return []
+
+    async def finish(self):
+        pass
+
+    def stop(self):
+        pass
+
+
 class Host:
-    services, meter, fixes_gpus = (), None, False
+    services, meter, fixes_gpus, files = (), None, False, Files()
 
     def __init__(self, world, assignment):
         self.world, self.assignment, self.scratch = world, assignment, Path("/scratch")

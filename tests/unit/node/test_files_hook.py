@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from raykernels.node.inkernel import ray_hook
+from raykernels.node.inkernel import ray_folder
 from raykernels.node.inkernel.ray_hook import hook
 
 
@@ -26,13 +26,15 @@ def test_modules_go_without_the_data_and_within_the_limit(tmp_path, monkeypatch,
     for path, text in files.items():
         (tmp_path / path).parent.mkdir(exist_ok=True)
         (tmp_path / path).write_text(text)
-    monkeypatch.setattr(ray_hook, "MAX_SIZE", 1000)
+    monkeypatch.setattr(ray_folder, "MAX_SIZE", 1000)
     monkeypatch.setenv("RAYKERNELS_WORKDIR", str(tmp_path))
     monkeypatch.setenv("RAYKERNELS_RUNTIME_ENV", json.dumps({"working_dir": "gcs://own.zip"}))
 
     environment = hook({})
     stage = Path(environment["working_dir"])
-    assert {str(path.relative_to(stage)) for path in stage.rglob("*") if path.is_file()} == wanted
+    assert {str(path.relative_to(stage)) for path in stage.rglob("*") if path.is_file()} == wanted | {
+        ".raykernels-stage"
+    }
     assert environment["py_modules"] == ["gcs://own.zip"]
     assert "will not have huge" in capsys.readouterr().err
     assert hook({"working_dir": "mine"}) == {"working_dir": "mine"}

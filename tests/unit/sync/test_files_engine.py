@@ -5,118 +5,21 @@ import functools
 import os
 import random
 import shutil
-import time
 from pathlib import Path
 
 import pytest
+from mirrors import Node, on_a_loop, put, suspends, trash, tree, until, world  # noqa: F401
 
 from raykernels.errors import InvalidRequest, KernelDied, RayKernelsError
-from raykernels.net.rpc import Dispatcher
 from raykernels.sync import cp, mirror, reconcile
 from raykernels.sync import folder as folder_module
 from raykernels.sync.index import Index
-from raykernels.sync.service import FileService
+from raykernels.sync.project import Project
 from raykernels.sync.workdir import Workdir
 from raykernels.wire import files as wire
-from raykernels.wire.calls import call_of, encode, result_of
 from raykernels.wire.files import PIECE, Stamp
 
-
-class Node:
-    """A kernel's actor, as far as files go."""
-
-    def __init__(self, scratch):
-        self.service = FileService(scratch)
-        self.service.may_share = False
-        self.dispatcher = Dispatcher(self.service)
-        self.calls = []
-        self.before = None
-
-    async def call(self, op):
-        self.calls.append(op)
-        if self.before:
-            await self.before(op)
-        call = call_of(1, op)
-        answer = await asyncio.shield(self.dispatcher.answer(call))
-        assert max(len(encode(call)), len(encode(answer))) < 1.1 * 2**20
-        return result_of(op, answer)
-
-    def written(self):
-        edits = [edit for op in self.calls if isinstance(op, wire.FilesEdit) for edit in op.edits]
-        return [e.path for e in edits if isinstance(e, wire.Write | wire.Finish) and not e.path.startswith(".ray")]
-
-
-class World:
-    def __init__(self, tmp_path):
-        self.root, self.folder = tmp_path, tmp_path / "project"
-        self.folder.mkdir()
-        self.notices = []
-        self.opened = []
-
-    async def kernel(self, node="a", *, cell=True):
-        end = Node(self.root / f"scratch-{node}")
-        workdir = Workdir(end, self.folder, self.notices.append)
-        self.opened.append((workdir, end))
-        end.service.cwd = Path(await workdir.open())
-        if cell:
-            await workdir.before_cell()
-        return workdir, end.service.cwd, end
-
-    def told(self, text):
-        return sum(text in notice for notice in self.notices)
-
-
-@pytest.fixture
-def world(tmp_path, monkeypatch):
-    monkeypatch.setenv("RAYKERNELS_HOME", str(tmp_path / "home"))
-    return World(tmp_path)
-
-
-def on_a_loop(test):
-    @functools.wraps(test)
-    def run(world, *args, **kwargs):
-        async def main():
-            try:
-                await test(world, *args, **kwargs)
-            finally:
-                for workdir, node in world.opened:
-                    workdir.pause()
-                    node.service.close()
-
-        asyncio.run(main())
-
-    return run
-
-
-async def until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        await asyncio.sleep(0.01)
-
-
-def put(folder, files):
-    for path, content in files.items():
-        (folder / path).parent.mkdir(parents=True, exist_ok=True)
-        (folder / path).write_bytes(content if isinstance(content, bytes) else content.encode())
-
-
-def tree(folder):
-    paths = [path for path in folder.rglob("*") if not path.relative_to(folder).parts[0].startswith(".raykernels")]
-    return {str(path.relative_to(folder)): path.read_bytes() for path in paths if path.is_file()}
-
-
-def trash(folder):
-    return sorted(tree(folder / reconcile.TRASH).values())
-
-
-def suspends(coroutine):
-    try:
-        coroutine.send(None)
-    except StopIteration:
-        return False
-    coroutine.close()
-    return True
+# ruff: noqa: F811
 
 
 @pytest.fixture(params=["inotify", "scanning", "by name"])
@@ -177,13 +80,13 @@ async def test_an_unchanged_folder_costs_no_call_and_no_wait(world):
 async def test_a_folder_that_the_node_has_is_used_as_it_is(world):
     node = Node(world.root / "scratch")
     node.service.may_share = True
-    workdir = Workdir(node, world.folder, world.notices.append)
+    workdir = Workdir(node, Project(world.folder, world.folder), world.notices.append)
     assert await workdir.open() == str(world.folder)
     assert not suspends(workdir.before_cell())
     await workdir.close()
     assert len(node.calls) == 1 and os.listdir(world.folder) == []
     with pytest.raises(InvalidRequest, match="not a folder"):
-        await Workdir(node, world.folder / "absent", print).open()
+        await Workdir(node, Project(world.folder, world.folder / "absent"), print).open()
 
 
 @on_a_loop
@@ -257,6 +160,15 @@ async def test_what_the_kernel_deletes_is_kept_and_what_a_cleaner_deletes_is_sen
 
 
 @on_a_loop
+async def test_a_file_that_the_kernel_deletes_as_soon_as_it_arrives_is_deleted_here(world):
+    put(world.folder, {"brief": "1"})
+    workdir, there, _ = await world.kernel()
+    (there / "brief").unlink()
+    await workdir.flush()
+    assert tree(world.folder) == {}
+
+
+@on_a_loop
 async def test_a_folder_that_vanishes_deletes_nothing(world):
     put(world.folder, {"a.txt": "x"})
     workdir, there, _ = await world.kernel()
@@ -292,7 +204,9 @@ async def test_what_is_left_out_is_named_once_and_listed(world, monkeypatch):
     await until(lambda: world.told("epoch1.ckpt") and (world.folder / "model.pt").exists())
     put(there, {"epoch2.ckpt": "2", "model.pt": "x" * 2000})
     await workdir.close()
-    assert (world.told(".ckpt"), world.told("model.pt (2 KiB"), len(world.notices)) == (1, 1, 4)
+    assert (world.told(".ckpt"), world.told("model.pt (2 KiB")) == (1, 1)
+    assert world.told(".git (hidden)") == 1
+    assert world.told("state/key (not allowed") == 1
     assert not {"epoch1.ckpt", "model.pt", ".git/hooks/pre-commit", "state/key"} & tree(world.folder).keys()
     assert (there / "model.pt").stat().st_size == 2000
 
@@ -420,7 +334,8 @@ async def test_a_silent_node_holds_up_neither_a_cell_nor_the_end(world, monkeypa
     back.clear()
     put(there, {"late": "2"})
     await workdir.close()
-    assert world.told("Not all that the kernel wrote")
+    workdir.kernel_ended()
+    assert world.told(f"It stays on its node, in {there}")
     workdir, _, _ = await world.kernel(cell=False)
     await until((world.folder / "late").exists)
 
@@ -432,6 +347,7 @@ async def test_closing_releases_everything(world):
     held = len(os.listdir("/proc/self/fd")), len(asyncio.all_tasks())
     for cell in (True, False, True):
         await (await world.kernel(cell=cell))[0].close()
+        world.opened[-1][0].leave([])
         world.opened[-1][1].service.close()
     await until(lambda: len(os.listdir("/proc/self/fd")) <= held[0] and len(asyncio.all_tasks()) <= held[1])
 

@@ -41,7 +41,7 @@ def test_no_step_destroys_what_the_other_side_has_not_seen():
                 assert (here if step is Step.SEND else there) not in (None, LARGE, OTHER)
             if step is Step.AGREE:
                 assert here == there == FOLDER or ours == theirs
-    assert seen == set(Step) - {Step.COMPARE}
+    assert seen == set(Step) - {Step.COMPARE, Step.WAIT, Step.KEEP_BOTH_KERNEL_FIRST}
 
 
 def test_what_happened_to_an_unwatched_mirror_is_not_trusted():
