@@ -116,6 +116,7 @@ class Profile(Section, frozen=True):
     idle_timeout: Seconds | None = None
     mounts: tuple[Mount, ...] = ()
     network: Network | None = None
+    packages: str | tuple[str, ...] = ()
     ray: bool = False
     """Whether this profile's sandboxed kernels get Ray's token, and so control of the whole cluster."""
 

@@ -75,6 +75,8 @@ class Request(Struct, frozen=True, kw_only=True):
     timeout: float = 600
     grant: Grant | None = None
     """Set by the service, for a kernel of a user who has only a credential."""
+    has_packages: bool = False
+    """Whether it or its profile has `packages`. Those may hold credentials, so they go with the Launch."""
 
 
 class Usage(Struct, frozen=True):
@@ -137,6 +139,10 @@ class KernelInfo(Struct, frozen=True, kw_only=True):
     workdir: str | None = None
     """The folder on its node in which it started."""
     files_left: FilesLeft | None = None
+    packages: str | None = None
+    """The file or the requirements that its `packages` came from."""
+    python: str | None = None
+    """The version of its Python, once an IPython kernel has started."""
 
     def _repr_html_(self) -> str:
         return table_html(f"Kernel {self.name}", (), facts_of(self).items())
@@ -220,6 +226,7 @@ def facts_of(info: KernelInfo) -> dict[str, object]:
         "Use": _use(info),
         "Isolation": f"{info.isolation}, by {info.sandbox.method}" if info.sandbox else info.isolation,
         "Gaps": info.sandbox and "; ".join(info.sandbox.gaps.values()),
+        "Packages": info.packages,
         "Scratch": info.scratch,
         "Idle": _since(info.idle_since),
         "Age": _since(info.created),

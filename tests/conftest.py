@@ -18,6 +18,12 @@ description = "Half a CPU"
 resources = { CPU = 0.5, memory = "512Mi" }
 max = { CPU = 1 }
 runtime_env = { env_vars = { FROM_PROFILE = "profile", DISPUTED = "profile" } }
+
+[profiles.packaged]
+packages = ["--no-index", "ipykernel"]
+
+[profiles.of-project]
+packages = "auto"
 """
 
 
@@ -33,6 +39,8 @@ def pytest_configure(config):
         os.environ[name] = os.path.join(home, name.lower())
         os.makedirs(os.environ[name])
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=os.urandom(16).hex(), RAY_USAGE_STATS_ENABLED="0")
+    if conda := os.environ.get("RAYKERNELS_TEST_CONDA"):
+        os.environ["RAY_CONDA_HOME"] = conda
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 

@@ -15,6 +15,11 @@ from ..errors import InvalidRequest, RayKernelsError
 from ..jupyter import options
 from .common import json_option, print_json
 
+_IPYKERNELS_FLAGS = (
+    *("debug", "log-level", "matplotlib", "pylab", "gui", "ext", "extra-extension", "colors", "autocall"),
+    *("cache-size", "config", "ipython-dir", "profile-dir", "no-stdout", "no-stderr", "pdb", "pprint", "no-pprint"),
+)
+
 
 def _require_module(module: str) -> None:
     if not find_spec(module):
@@ -59,10 +64,12 @@ def launch(connection_file: str, others: tuple[str, ...], **values: Any) -> None
     """Act as a local kernel that forwards to one on the cluster. This is what a kernelspec runs."""
     from ..jupyter import launcher
 
-    # Clients add what they would give ipykernel: --debug, or --SomeClass.setting=value.
-    if unknown := [text for text in others if text[:2] == "--" and text != "--debug" and not text[2:3].isupper()]:
-        raise InvalidRequest(f"launch has no option {unknown[0].partition('=')[0]}. See `raykernels launch --help`.")
-    launcher.launch(connection_file, values)
+    # Clients add what they would give ipykernel, such as --SomeClass.setting=value. Anything else is a typing mistake.
+    flags = [text.partition("=")[0] for text in others if text.startswith("--") and not text[2:3].isupper()]
+    if unknown := [flag for flag in flags if flag[2:] not in _IPYKERNELS_FLAGS]:
+        raise InvalidRequest(f"launch has no option {unknown[0]}. See `raykernels launch --help`.")
+    # VS Code's --debug would cost a new interpreter, for a log that nobody can read.
+    launcher.launch(connection_file, values, [text for text in others if text != "--debug"])
 
 
 @click.command()

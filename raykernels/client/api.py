@@ -53,6 +53,7 @@ def start(
     timeout: float | str | None = None,
     kernel_name: str | None = None,
     cluster: str | None = None,
+    packages: Iterable[str] | str | os.PathLike[str] | None = None,
 ) -> Kernel:
     """Start a kernel on the cluster, and return once it answers.
 

@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 from ..errors import InvalidRequest
 from ..model import ISOLATIONS, KernelInfo, Request, Resources, State, check_name, parse_resources
 from ..policy.admission import check_selector, merge_runtime_envs
-from ..sync.project import Project, resolve
+from ..sync.project import resolve
 from ..units import parse_duration
 from . import packages
 from .discovery.clusters import Endpoint
+from .launching import Setup
 
 MAX_ENV = 2**20
 MIN_GRACE = 1
@@ -28,8 +29,7 @@ class Plan(NamedTuple):
     endpoint: Endpoint
     info: KernelInfo
     request: Request | None = None
-    env: Mapping[str, str] | None = None
-    project: Project | None = None
+    setup: Setup = Setup()
 
 
 def resources_of(
@@ -86,6 +86,12 @@ def path_text(given: object) -> str:
     return os.fsdecode(given)
 
 
+def _packages_of(given: object) -> str | tuple[str, ...] | None:
+    from ..packages import reading  # a start without packages need not wait for it
+
+    return reading.check(given)
+
+
 def namespace_of(given: object, endpoint: Endpoint) -> str:
     if given is not None:
         return check_name(given, "The namespace")
@@ -125,6 +131,7 @@ def plan(endpoint: Endpoint, arguments: Mapping[str, Any], *, from_jupyter: bool
     }
     if durations.setdefault("grace", 86400 if from_jupyter else 30) < MIN_GRACE:
         raise InvalidRequest(f"grace must be {MIN_GRACE}s or more: an owner cannot be heard from more often.")
+    choice = _packages_of(given["packages"]) if "packages" in given else None
     request = Request(
         namespace=namespace_of(given.get("namespace"), endpoint),
         name=check_name(given.get("name", f"kernel-{kernel_id[:6]}"), "The name"),
@@ -137,10 +144,11 @@ def plan(endpoint: Endpoint, arguments: Mapping[str, Any], *, from_jupyter: bool
         kernel_name=check_name(given["kernel_name"], "The kernel_name") if "kernel_name" in given else None,
         detached=given.get("detached", False),
         finish_cells=from_jupyter,
+        has_packages=choice is not None,
         **durations,
     )
     if request.preload and request.kernel_name:
         raise InvalidRequest("preload is for IPython kernels. Leave out either it or kernel_name.")
     info = KernelInfo(id=kernel_id, name=request.name, namespace=request.namespace, state=State.pending)
     project = resolve(given.get("workdir"), given.get("project"))
-    return Plan(endpoint, info, request, _env_of(given.get("env", {})), project)
+    return Plan(endpoint, info, request, Setup(_env_of(given.get("env", {})), choice, project))

@@ -43,8 +43,9 @@ def normalise(given: object) -> dict[str, Any]:
         env["py_modules"] = [_place(module, "py_modules") for module in env["py_modules"]]
     for installer in ("pip", "uv"):
         if isinstance(file := env.get(installer), str | Path):
-            lines = Path(_place(file, installer)).read_text(encoding="utf-8-sig").splitlines()
-            env[installer] = [line.strip() for line in lines if line.strip() and not line.strip().startswith("#")]
+            from ..packages.text import logical_lines, read_text
+
+            env[installer] = [line for _, line in logical_lines(read_text(Path(_place(file, installer))))]
     try:
         msgspec.convert(env.get("env_vars", {}), dict[str, str])
         msgspec.convert(env.get("excludes", []), list[str])

@@ -14,7 +14,8 @@ from msgspec.structs import replace
 
 from ..config import Config
 from ..errors import InvalidRequest
-from ..policy.admission import Shape, merge_runtime_envs
+from ..packages.runtime_envs import conda_fallback, over_service_env
+from ..policy.admission import Shape
 from ..policy.capacity import Node
 from . import actors, groups, placeholders, service
 from .handles import CONTROLLER, RELAY, Handle
@@ -39,6 +40,8 @@ class Backend:
 
     async def create_actor(self, name: str, node_id: str, *args: object, runtime_env: dict[str, Any] = {}) -> Handle:  # noqa: B006
         options = {"runtime_env": self.compose(runtime_env)} if runtime_env else {}
+        if "conda" in runtime_env:
+            await asyncio.to_thread(core.offer_package, *conda_fallback())
         try:
             return await asyncio.to_thread(actors.create, name, node_id, *args, **options)
         except (ValueError, TypeError) as error:
@@ -71,18 +74,9 @@ class Backend:
 
     def compose(self, wanted: dict[str, Any]) -> dict[str, Any]:
         """Put a user's runtime_env over the service's own, which may be what brings raykernels to the nodes."""
-        ours = dict(ray.get_runtime_context().runtime_env)
-        composed = merge_runtime_envs(ours, wanted)
-        if "pip" in ours and "conda" in wanted:
-            raise InvalidRequest(
-                "conda needs raykernels installed on the nodes, and here pip brings it. Use pip instead."
-            )
-        if "pip" in ours and (theirs := wanted.get("pip") or wanted.get("uv")):
-            # Ray would pass our pip on to the actor in any case, and it refuses pip together with uv.
-            composed.pop("uv", None)
-            options = theirs if isinstance(theirs, dict) and "pip" in wanted else {}
-            packages = theirs["packages"] if isinstance(theirs, dict) else theirs
-            composed["pip"] = {**ours["pip"], **options, "packages": [*ours["pip"]["packages"], *packages]}
+        composed = over_service_env(dict(ray.get_runtime_context().runtime_env), wanted)
+        if "conda" in wanted:
+            composed["py_modules"] = [*composed.get("py_modules", []), conda_fallback()[0]]
         try:
             ray.runtime_env.RuntimeEnv(**composed)
         except (ValueError, TypeError, RuntimeError, OSError) as error:

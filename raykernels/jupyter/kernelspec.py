@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import sys
 import tempfile
@@ -27,6 +28,7 @@ def build(
     if values.get("runtime_env"):
         runtime_env = packages.normalise(options.read_runtime_env(values["runtime_env"]))
         values["runtime_env"] = json.dumps(runtime_env)
+    values["packages"] = [_for_any_folder(text) for text in values.get("packages", ())] or None
     if values.get("workdir"):
         values["workdir"] = str(Path(values["workdir"]).expanduser().absolute())
     project = values.get("project") or AUTO
@@ -47,6 +49,17 @@ def build(
         "env": {variable: value.replace("$", "$$") for variable, value in fixed.items()},
         "metadata": metadata | ({"kernel_provisioner": {"provisioner_name": "raykernels"}} if provisioner else {}),
     }
+
+
+def _for_any_folder(packages: str) -> str:
+    """Return a value of --packages as it can stand in argv. A file that is not here is looked for at each launch."""
+    from ..packages.indexes import redact
+
+    if redact(packages) != packages:
+        raise InvalidRequest("Anyone can read a kernel's command line. Write the credential in --packages as ${NAME}.")
+    path = Path(packages).expanduser()
+    is_here = os.path.isfile(path) or (packages.startswith((".", "~")) and os.path.isdir(path))
+    return str(path.absolute()) if is_here and packages != "auto" else packages
 
 
 def _language(kernel_name: str | None) -> str:

@@ -7,7 +7,7 @@ import json
 import os
 import signal
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +50,7 @@ async def _serve(plan: Plan, connection: dict[str, Any]) -> None:
 _on_signal: dict[int, Any] = {}
 
 
-def launch(connection_file: str, values: Mapping[str, Any]) -> None:
+def launch(connection_file: str, values: Mapping[str, Any], kernel_arguments: Sequence[str] = ()) -> None:
     def handle(number: int, frame: object) -> None:
         if number in _on_signal:
             _on_signal[number]()
@@ -60,4 +60,4 @@ def launch(connection_file: str, values: Mapping[str, Any]) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, handle)
     connection = _read(connection_file)
-    loop.run(_serve(session.plan(values, os.environ, os.getcwd()), connection))
+    loop.run(_serve(session.plan(values, os.environ, os.getcwd(), connection_file, kernel_arguments), connection))

@@ -26,6 +26,12 @@ _OTHERS = [
     click.option("--name", help="The kernel's name, unique in its namespace."),
     click.option("--namespace", help="Whose kernel it is.  [default: yours]"),
     click.option("--profile", help="A named request from the cluster's config."),
+    click.option(
+        "--packages",
+        multiple=True,
+        metavar="auto|FILE|REQUIREMENT",
+        help="What to install: a uv.lock, pyproject.toml or requirements file, or requirements. May be repeated.",
+    ),
     click.option("--runtime-env", metavar="JSON|FILE", help="A Ray runtime_env."),
     click.option("--preload", multiple=True, metavar="MODULE", help="Import this ahead of time. May be repeated."),
     click.option("--env", multiple=True, metavar="NAME", help="Pass this variable on, as it is at each launch."),
@@ -110,6 +116,8 @@ def to_arguments(values: Mapping[str, Any], environ: Mapping[str, str] = os.envi
             value = read_runtime_env(value)
         elif option == "env":
             value = _variables(value, environ)
+        elif option == "packages" and len(value) == 1:
+            value = value[0]
         elif option == "preload":
             value = [name.strip() for names in value for name in names.split(",")]
         arguments[_RENAMED.get(option, option)] = value

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import signal
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Sequence
 from typing import Any, TypeVar, cast
 
 import zmq
@@ -27,6 +27,7 @@ async def _on_loop(work: Coroutine[Any, Any, R]) -> R:
 class RayProvisioner(KernelProvisionerBase):
     _session: Session | None = None
     _launched = False
+    _arguments: Sequence[str] = ()
 
     @property
     def has_process(self) -> bool:
@@ -39,17 +40,20 @@ class RayProvisioner(KernelProvisionerBase):
         wanted = policy == "required" or (policy == "auto" and manager._kernel_supports_curve_encryption())
         if wanted and manager.curve_publickey is None:
             manager.curve_publickey, manager.curve_secretkey = zmq.curve_keypair()
-        kwargs.pop("extra_arguments", None)
+        self._arguments = kwargs.pop("extra_arguments", None) or ()
         return await super().pre_launch(cmd=list(self.kernel_spec.argv), **kwargs)
 
     async def launch_kernel(self, cmd: list[str], **kwargs: Any) -> KernelConnectionInfo:
+        # `env` is the server's whole environment. Only what the kernelspec names may leave this machine.
+        environ, values = kwargs["env"], options.parse_launch(cmd)
+        named = {name: environ[name] for name in self.kernel_spec.env}
         if self._session:
+            await _on_loop(self._session.renew(values, environ, named))
             await _on_loop(self._session.restart())
         else:
-            # `env` is the server's whole environment. Only what the kernelspec names may leave this machine.
-            environ, cwd = kwargs["env"], str(kwargs.get("cwd") or os.getcwd())
-            named = {name: environ[name] for name in self.kernel_spec.env}
-            plan = await asyncio.to_thread(session.plan, options.parse_launch(cmd), environ, cwd, named)
+            cwd = str(kwargs.get("cwd") or os.getcwd())
+            file = self.parent.connection_file or f"kernel-{self.kernel_id}.json"  # type: ignore[union-attr]
+            plan = await asyncio.to_thread(session.plan, values, environ, cwd, file, self._arguments, named)
             self._session = await _on_loop(self._begin(plan, self.parent.get_connection_info()))  # type: ignore[union-attr]
             self.connection_info = cast(KernelConnectionInfo, self._session.connection)
         for name in port_names:

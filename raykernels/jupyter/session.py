@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,25 +13,41 @@ from ..client import api, arguments
 from ..client.arguments import Plan
 from ..client.bridge.bridge import Bridge
 from ..client.discovery import clusters
-from ..errors import KernelNotFound, RayKernelsError
+from ..errors import InvalidRequest, KernelNotFound, RayKernelsError
 from ..sync.project import AUTO
 from . import options
 
 
-def plan(values: Mapping[str, Any], environ: Mapping[str, str], cwd: str, extra_env: Mapping[str, str] = {}) -> Plan:
+def plan(
+    values: Mapping[str, Any],
+    environ: Mapping[str, str],
+    cwd: str,
+    connection_file: str,
+    kernel_arguments: Sequence[str] = (),
+    extra_env: Mapping[str, str] = {},
+) -> Plan:
     """Decide which kernel to start or attach to. A detached one with a name is attached to if it lives. This blocks."""
-    given = {"workdir": cwd, **options.to_arguments(values, environ)}
-    notebook = {name: environ[name] for name in ("JPY_SESSION_NAME",) if name in environ}
-    given["env"] = {**notebook, **extra_env, **given.get("env", {})}
+    given = {"workdir": ".", **options.to_arguments(values, environ)}
+    given["env"] = variables(values, environ, extra_env)
     given["workdir"] = Path(cwd, Path(given["workdir"]).expanduser())
     if given.get("project", AUTO) != AUTO:
         given["project"] = Path(cwd, Path(given["project"]).expanduser())
     endpoint = clusters.find(given.get("cluster") or environ.get("RAYKERNELS_CLUSTER") or None)
     fresh = arguments.plan(endpoint, given, from_jupyter=True)
+    name = Path(connection_file).name
+    fresh = fresh._replace(
+        setup=fresh.setup._replace(arguments=tuple(kernel_arguments), connection_name=name, environ=environ)
+    )
     if given.get("detached") and "name" in given:
         with contextlib.suppress(KernelNotFound):
             return fresh._replace(info=api.look_up(endpoint, fresh.info.name, fresh.info.namespace))
     return fresh
+
+
+def variables(values: Mapping[str, Any], environ: Mapping[str, str], extra_env: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables that leave this machine: the notebook's name, the kernelspec's, and those of --env."""
+    notebook = {name: environ[name] for name in ("JPY_SESSION_NAME",) if name in environ}
+    return {**notebook, **extra_env, **options.to_arguments({"env": values.get("env")}, environ).get("env", {})}
 
 
 class Session:
@@ -60,6 +76,14 @@ class Session:
         except BaseException:
             await self.close()
             raise
+
+    async def renew(self, values: Mapping[str, Any], environ: Mapping[str, str], extra_env: Mapping[str, str]) -> None:
+        """Have the next restart use the variables as they are now."""
+        launches = self.bridge.launches
+        try:
+            launches.setup = launches.setup._replace(env=variables(values, environ, extra_env), environ=environ)
+        except InvalidRequest as error:
+            self.bridge.notice(f"The kernel was restarted with the variables that it had. {error}")
 
     async def restart(self) -> None:
         """Restart the kernel. This never raises, since Jupyter would tell nobody: the next cell shows the error."""

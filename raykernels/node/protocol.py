@@ -118,6 +118,8 @@ class Progress(Struct, frozen=True, tag="Progress"):
     """A line for the user about the packages that are being installed. Any number may come before Ready."""
 
     text: str
+    warning: bool = False
+    """Whether it still matters once the kernel has started."""
 
 
 class Unfit(Struct, frozen=True, tag="Unfit"):

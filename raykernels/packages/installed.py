@@ -50,7 +50,7 @@ def versions(sites: Iterable[str | Path]) -> dict[str, str]:
 def contents(distribution: Distribution) -> dict[str, Path]:
     """Return a distribution's files, by the names that they would have in its wheel."""
     info = Path(distribution.info)
-    if not (info / "RECORD").is_file():
+    if not ((info / "RECORD").is_file() and (info / "WHEEL").is_file()):
         return {}
     made = {f"{info.name}/{name}" for name in _WRITTEN_BY_INSTALLERS} | set(_entry_scripts(info))
     files = {}

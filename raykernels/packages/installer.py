@@ -34,6 +34,8 @@ class Installer:
     def __init__(self, spec: PackageSpec, environ: Mapping[str, str], say: Callable[[str], None]) -> None:
         self._spec = spec
         self._say = say
+        self.warning = ""
+        """How what `build` installed differs from what was asked for."""
         self._environ = {name: value for name, value in environ.items() if name not in _NOT_FOR_US}
         self._settings = indexes.merge(indexes.configured(environ), spec.index)
         self._unseen: list[str] = []
@@ -81,7 +83,7 @@ class Installer:
         skipped = {each.name for each in locked if each.name not in differing or each.kind in lockfile.FOLDERS}
         skipped |= {"ray", *_fitting(wheels)}
         if "ray" in differing and "ray" in versions:
-            self._say_ray_stays(versions["ray"])
+            self._keep_ray(versions["ray"])
         arguments = ["sync", "--frozen", *(f"--no-install-package={name}" for name in sorted(skipped))]
         self._run(arguments, folder, UV_PROJECT_ENVIRONMENT=str(prefix))
         for name in ("_virtualenv.pth", "_virtualenv.py"):  # the prefix is a layer, and no environment of its own
@@ -100,7 +102,7 @@ class Installer:
             requirements.append(f"ray=={ray.version}")
             asked = self._requirements_of_ray(folder)
             if not all(requirement.specifier.contains(ray.version, prereleases=True) for requirement in asked):
-                self._say_ray_stays(ray.version)
+                self._keep_ray(ray.version)
                 extras = sorted({extra for requirement in asked for extra in requirement.extras})
                 overrides.append(f"ray[{','.join(extras)}]=={ray.version}")
                 constraints = [line for line in constraints if not _RAY.match(line)]
@@ -119,8 +121,8 @@ class Installer:
             lines += indexes.read_toml(folder / PYPROJECT)["project"].get("dependencies", [])
         return list(named_requirements(line for line in lines if _RAY.match(line)))
 
-    def _say_ray_stays(self, version: str) -> None:
-        self._say(f"Ray stays at {version}, which the cluster runs, though {self._spec.label} asks for another.")
+    def _keep_ray(self, version: str) -> None:
+        self.warning = f"Ray stays at {version}, which the cluster runs, though packages asks for another version."
 
     def _index_options(self) -> list[str]:
         return ["--no-index"] if indexes.NO_INDEX in self._settings else []

@@ -11,13 +11,14 @@ import tempfile
 import zipfile
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, Protocol
 
 import msgspec
+from msgspec import Struct
 from msgspec.structs import replace
 
 from ..errors import InvalidRequest
-from ..wire.packages import Added, Frozen, Layers, PackageSpec
+from ..wire.packages import MAX_CARRIED, Added, Frozen, Layers, PackageSpec
 from . import indexes, installed, store
 from .installed import SITE, Distribution
 from .overlay import Overlay
@@ -25,12 +26,28 @@ from .overlay import Overlay
 if TYPE_CHECKING:
     from .installer import Installer
 
-MAX_CARRIED = 100 * 2**20
-"""How many bytes of installed files go to another node as they are. Larger packages come from the index."""
 BUILT, ADDED = "built", "added"
 """The folders of an archive of wheels."""
-_VERSIONS = "versions.json"
+_BUILD = "build.msgpack"
 _FOR = "-for-"
+
+
+class Say(Protocol):
+    """Gives the user a line of progress, or a warning."""
+
+    def __call__(self, text: str, warning: bool = False) -> None: ...
+
+
+class Build(Struct, frozen=True):
+    """The record that lies beside a built layer."""
+
+    versions: dict[str, str]
+    """Those of the layer and of the node, at the time."""
+    warning: str
+    spec: PackageSpec
+    """What was asked for, without credentials."""
+    had_secrets: bool
+    version: int = 1
 
 
 class WheelsNeeded(Exception):
@@ -49,7 +66,7 @@ class Builder:
         scratch: Path,
         spec: PackageSpec | None,
         environ: Mapping[str, str],
-        say: Callable[[str], None],
+        say: Say,
         archive: Path | None = None,
     ) -> None:
         self._scratch = scratch
@@ -73,7 +90,8 @@ class Builder:
         if (spec := self._spec) is None:
             return None
         node = self._node()
-        content = replace(indexes.without_secrets(spec), label="", sources=())
+        public = indexes.without_secrets(spec)
+        content = replace(public, label="", sources=())
         name = f"{node}-{digest_of(content)}"
         if frozen.layers.built.startswith(node) and self._has(frozen.layers.built, frozen.versions):
             name = frozen.layers.built
@@ -82,18 +100,24 @@ class Builder:
 
         def fill(prefix: Path) -> None:
             self._say(f"Installing {spec.label} on {socket.gethostname()}.")
+            installer = self._installer()
             with tempfile.TemporaryDirectory() as folder:
-                self._installer().build(prefix, frozen.versions, self._wheels(BUILT, folder))
+                installer.build(prefix, frozen.versions, self._wheels(BUILT, folder))
             versions = installed.versions([prefix / SITE, *installed.node_sites()])
-            prefix.with_name(_VERSIONS).write_bytes(msgspec.json.encode(versions))
+            build = Build(versions, installer.warning, public, public != spec)
+            prefix.with_name(_BUILD).write_bytes(msgspec.msgpack.encode(build))
 
-        return self._fill_once(name, fill)
+        prefix = self._fill_once(name, fill)
+        if warning := build_of(prefix).warning:
+            self._say(warning, warning=True)
+        return prefix
 
     def _has(self, name: str, versions: Mapping[str, str]) -> bool:
         """Whether that entry is built, and differs from `versions` in no package that both have."""
         if not store.is_filled(self._entry(name)):
             return False
-        return all(versions.get(package, found) == found for package, found in _versions_in(self._entry(name)).items())
+        built = build_of(self._entry(name) / "prefix").versions
+        return all(versions.get(package, version) == version for package, version in built.items())
 
     def _fill_once(self, name: str, fill: Callable[[Path], None]) -> Path:
         waiting = "Waiting for another kernel that is installing the same packages."
@@ -137,14 +161,16 @@ class Builder:
         own = Overlay(store.hold(self._scratch, _own_prefix(built) + kernel) / "overlay", built)
         if own.python.exists() and agrees(own, frozen.added):
             return own.make()
-        if frozen.added and self._archive is None:
-            raise WheelsNeeded
+        if frozen.added:
+            if self._archive is None:
+                raise WheelsNeeded
+            self._say("Installing what %pip had installed.")
         shutil.rmtree(own.root, ignore_errors=True)
         own.make()
         try:
             self._add(own.root, frozen.added)
         except InvalidRequest as error:  # The variables that do not need those packages can still be had.
-            self._say(str(error).rpartition("\n")[0])
+            self._say(str(error).rpartition("\n")[0], warning=True)
         return own
 
     def added(self, added: Mapping[str, Added]) -> Path:
@@ -167,8 +193,8 @@ def _own_prefix(built: Path | None) -> str:
     return f"{built.parent.name if built else _interpreter()}{_FOR}"
 
 
-def _versions_in(entry: Path) -> dict[str, str]:
-    return msgspec.json.decode((entry / _VERSIONS).read_bytes(), type=dict[str, str])
+def build_of(prefix: Path) -> Build:
+    return msgspec.msgpack.decode(prefix.with_name(_BUILD).read_bytes(), type=Build)
 
 
 def agrees(overlay: Overlay, added: Mapping[str, Added]) -> bool:
@@ -192,7 +218,7 @@ def names_of(overlay: Overlay) -> Layers:
 
 def freeze(overlay: Overlay) -> Frozen:
     added = {name: _described(found) for name, found in installed.distributions([overlay.site]).items()}
-    return Frozen(names_of(overlay), _versions_in(overlay.built.parent) if overlay.built else {}, added)
+    return Frozen(names_of(overlay), build_of(overlay.built).versions if overlay.built else {}, added)
 
 
 def write_wheels(overlay: Overlay, file: IO[bytes], layers: Iterable[str] = (ADDED,)) -> list[str]:

@@ -81,8 +81,12 @@ def _start() -> None:
     _run_hidden_sitecustomize()
     with open(os.path.join(_HERE, "kernel"), "rb") as file:
         kernel = json.load(file)
-    # Another Python that a task runs inherits the import path, and cannot use these packages.
-    if _BUILDING not in os.environ and list(sys.version_info[:2]) == kernel["python"]:
+    if list(sys.version_info[:2]) != kernel["python"]:  # another Python, which a task runs, inherits the import path
+        return
+    if importlib.util.find_spec("raykernels") is None:  # a conda environment gets the kernel's packages behind its own
+        for packages in kernel["sites"]:
+            site.addsitedir(packages)
+    if _BUILDING not in os.environ:
         if (prefixes := _prefixes()) is None:
             os.environ["__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR"] = "sitecustomize.refuse"
         else:

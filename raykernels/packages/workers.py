@@ -20,7 +20,7 @@ from msgspec import Struct
 
 from ..errors import InvalidRequest
 from ..wire.packages import Frozen, PackageSpec
-from . import indexes, layers
+from . import layers
 from .installed import SITE, node_sites
 from .overlay import Overlay
 
@@ -34,18 +34,20 @@ class _Order(Struct, frozen=True):
     frozen: Frozen
 
 
-def stage(folder: Path, scratch: Path, overlay: Overlay, spec: PackageSpec | None) -> list[str]:
+def stage(folder: Path, scratch: Path, overlay: Overlay) -> list[str]:
     """Fill `folder`. Return the names of the packages that other nodes must fetch without the user's credentials."""
-    public = spec and indexes.without_secrets(spec)
-    has_secrets = public != spec
+    build = layers.build_of(overlay.built) if overlay.built else None
+    has_secrets = bool(build and build.had_secrets)
     archive = io.BytesIO()
     left_out = layers.write_wheels(overlay, archive, [layers.ADDED, *([layers.BUILT] if has_secrets else [])])
     folder.mkdir()
     for number, start in enumerate(range(0, archive.tell(), PIECE)):
         (folder / f"wheels-{number:03}").write_bytes(archive.getbuffer()[start : start + PIECE])
-    (folder / "order").write_bytes(msgspec.msgpack.encode(_Order(str(scratch), public, layers.freeze(overlay))))
+    order = _Order(str(scratch), build.spec if build else None, layers.freeze(overlay))
+    (folder / "order").write_bytes(msgspec.msgpack.encode(order))
+    below = [site for site in node_sites() if Path(site) not in overlay.sites]
     shutil.copyfile(Path(__file__).with_name("worker_start.py"), folder / "__init__.py")
-    (folder / "kernel").write_text(json.dumps({"python": sys.version_info[:2], "sites": node_sites()}))
+    (folder / "kernel").write_text(json.dumps({"python": sys.version_info[:2], "sites": below}))
     return left_out if has_secrets else []
 
 
@@ -61,7 +63,7 @@ def _build(folder: Path) -> list[Path]:
         for piece in sorted(folder.glob("wheels-*")):
             archive.write(piece.read_bytes())
         archive.flush()
-        builder = layers.Builder(scratch, order.spec, os.environ, lambda text: None, Path(archive.name))
+        builder = layers.Builder(scratch, order.spec, os.environ, lambda text, warning=False: None, Path(archive.name))
         built = builder.built(order.frozen)
         prefixes = [built] if built else []
         if order.frozen.added:

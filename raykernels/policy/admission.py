@@ -38,6 +38,7 @@ def resolve(request: Request, config: Config) -> Request:
         label_selector={**profile.label_selector, **request.label_selector},
         runtime_env=merge_runtime_envs(profile.runtime_env, request.runtime_env),
         preload=tuple(dict.fromkeys((*profile.preload, *request.preload))),
+        has_packages=request.has_packages or bool(profile.packages),
         isolation=request.isolation or profile.isolation or implied or config.isolation,
         kernel_name=request.kernel_name or profile.kernel_name,
         idle_timeout=profile.idle_timeout if request.idle_timeout is None else request.idle_timeout,

@@ -67,7 +67,7 @@ def resolve(asked: Request, grant: Grant, config: Config) -> Request:
     for name in ("runtime_env", "preload", "label_selector"):
         if getattr(asked, name):
             raise AccessDenied(
-                f"A user's credential does not allow a {name} of one's own. Use %pip in the kernel, or ask the "
+                f"A user's credential does not allow a {name} of one's own. Use packages or %pip, or ask the "
                 "cluster's operator for a profile that has it."
             )
     if asked.kernel_name is not None:

@@ -126,11 +126,21 @@ class Author:
         outputs = [self.write("error", error, request[HEADER]), self.status("idle", request[HEADER])]
         return outputs, self.reply(request, {"status": "error", "execution_count": None, **error})
 
-    def notice(self, text: str, parent: Part) -> Message:
-        return self.write("stream", {"name": "stderr", "text": f"[raykernels] {text}\n"}, parent, metadata=_NOTICE)
+    def notice(self, text: str, parent: Part, *, good: bool = False) -> Message:
+        """Return a line of ours for a cell's output. Jupyter shows stderr in red, so `good` news goes to stdout."""
+        content = {"name": "stdout" if good else "stderr", "text": f"[raykernels] {text}\n"}
+        return self.write("stream", content, parent, metadata=_NOTICE)
 
 
 _NOTICE = {"raykernels": "notice"}
+
+
+def is_shown(request: Message) -> bool:
+    """Whether a request is a cell whose output the user sees. Front ends send hidden ones of their own."""
+    if header_of(request[HEADER]).msg_type != "execute_request":
+        return False
+    content = loads(request[CONTENT])
+    return not content.get("silent") and content.get("store_history") is not False
 
 
 def is_notice(message: dict[str, Any]) -> bool:

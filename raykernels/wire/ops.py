@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from ..model import KernelInfo, Report, Request, Resources, State
 from .calls import Op
+from .packages import Installed, PackageSpec
 
 # Asked of the relay, which answers or passes them to the controller.
 
@@ -170,10 +171,22 @@ class Launch(Op[KernelInfo], frozen=True):
     """The kernel has come from another node, where `cwd` may have existed alone."""
     place: str = ""
     """The working directory within scratch, on a node that lacks `cwd`."""
+    packages: PackageSpec | None = None
+    arguments: tuple[str, ...] = ()
+    """Further arguments for the kernel's command line."""
+    connection_name: str = ""
+    """The name of the client's connection file, which the kernel's own then has too."""
 
 
 class Restart(Op[KernelInfo], frozen=True):
+    """With `launch`, the new process gets its variables and packages. All else stays as it was."""
+
     wire_name = "Restart"
+    launch: Launch | None = None
+
+
+class ListPackages(Op[Installed], frozen=True):
+    wire_name = "ListPackages"
 
 
 class Describe(Op[KernelInfo], frozen=True):
@@ -225,6 +238,10 @@ class Resize(Op[list[str]], frozen=True):
 
 class Notice(Struct, tag="notice"):
     text: str
+    good: bool = False
+    """Whether nothing is amiss, so that it is not to be shown in red."""
+    progress: bool = False
+    """Whether it says why the kernel has yet to start, and is of no interest afterwards."""
 
 
 class Ended(Struct, tag="ended"):

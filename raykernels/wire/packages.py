@@ -6,6 +6,8 @@ from msgspec import Struct
 
 LOCK_FILE = "uv.lock"
 PYPROJECT = "pyproject.toml"
+MAX_CARRIED = 100 * 2**20
+"""How many bytes of installed files go to another node as they are. Larger packages come from the index."""
 
 
 class PackageSpec(Struct, frozen=True, omit_defaults=True):

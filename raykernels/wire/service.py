@@ -277,6 +277,7 @@ class TakeOver(Op[Status], frozen=True):
 
     wire_name = "TakeOver"
     notice: str | None = None
+    good: bool = False
 
 
 class Retire(Op[None], frozen=True):

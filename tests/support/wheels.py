@@ -37,11 +37,16 @@ def publish(index, name, *arguments, **options):
 
 
 @contextlib.contextmanager
-def serving(index, login=None):
-    """Serve that folder on loopback, and yield `host:port`. With `login`, only to those who give `user:password`."""
+def serving(index, login=None, gate=None):
+    """Serve that folder on loopback, and yield `host:port`. With `login`, only to those who give `user:password`.
+
+    With `gate`, an Event, no request is answered until that is set.
+    """
 
     class Handler(http.server.SimpleHTTPRequestHandler):
         def send_head(self):
+            if gate:
+                gate.wait(60)
             if login and self.headers["Authorization"] != f"Basic {base64.b64encode(login.encode()).decode()}":
                 return self.send_error(401)
             return super().send_head()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import getpass
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
@@ -18,13 +18,13 @@ from ...net.tasks import Changes, TaskGroup, limited, outcome
 from ...policy.lifecycle import BridgePhase as Phase
 from ...policy.lifecycle import Lifecycle
 from ...sync.notices import unfetched
-from ...sync.project import Project
 from ...sync.workdir import Workdir
 from ...wire import jupyter, ops
 from ...wire.calls import Op, R, call_of, decode
 from ...wire.session import Channel, Delivery
 from .. import exit_watcher, packages
 from ..discovery.clusters import Endpoint
+from ..launching import Launches, Setup
 from .link import Link, Moved
 from .outbox import Outbox
 from .ports import Forwarder
@@ -54,16 +54,13 @@ class Follower:
         endpoint: Endpoint,
         info: KernelInfo,
         request: Request | None = None,
-        env: Mapping[str, str] | None = None,
-        project: Project | None = None,
+        setup: Setup = Setup(),  # noqa: B008
         *,
         in_notebook: bool = False,
     ) -> None:
         self.info = info
         self.request = request
         """What to create the kernel with. It is None if this client has only attached to it."""
-        self._env = dict(env or {})
-        call_of(0, ops.Launch(self._env))  # what cannot be sent is refused before anything is started
         self.owned = request is not None and not request.detached
         self._in_notebook = in_notebook
         self._loop = asyncio.get_running_loop()
@@ -73,7 +70,11 @@ class Follower:
         self.link = Link(endpoint, info.id, self, request.grace if request and self.owned else UNOWNED_TIMEOUT)
         self.traffic = Traffic(in_notebook=in_notebook)
         self.notice = self.traffic.notice
-        self._workdir = Workdir(self.remote(Channel.FILES), project, self.notice) if project else None
+        self.launches = Launches(setup, self.notice)
+        call_of(0, self.launches.make({}))  # what cannot be sent is refused before anything is started
+        self._progress: str | None = None
+        """The last line about the packages that are being installed."""
+        self._workdir = Workdir(self.remote(Channel.FILES), setup.project, self.notice) if setup.project else None
         if self._workdir:
             self._workdir.kernel_name = lambda: self.info.name
             self.traffic.explain = self._workdir.explain
@@ -146,7 +147,7 @@ class Follower:
         await outcome(self.begin_start(), self._was_closed)
 
     def _prepare_start(self) -> None:
-        self.error = self._ended_early = None
+        self.error = self._ended_early = self._progress = None
         self.stopped_on_purpose = self.start_on_demand = self._slow = False
         self.info = replace(self.info, state=State.pending, reason=None)
         self.link.stop()
@@ -155,6 +156,7 @@ class Follower:
     async def _start(self) -> None:
         assert self.request
         try:
+            await self.launches.read_packages()
             request = await packages.upload_local(self.request, self.link.endpoint)
         except RayKernelsError as error:
             self.on_gone(error)
@@ -181,6 +183,9 @@ class Follower:
 
         def done(task: asyncio.Task[None]) -> None:
             self._restart = None
+            if self._progress:
+                self._progress = None
+                self._slow = False
             self._tend_outbox(say=False)
 
         if self._leaving:
@@ -212,8 +217,9 @@ class Follower:
             elif self.phase != Phase.READY:
                 await self._settle()
             else:
+                await self.launches.read_again(raising=not self._in_notebook)
                 try:
-                    self.info = await self.link.call(ops.Restart())
+                    self.info = await self.link.call(ops.Restart(self._launch() if self.request else None))
                     return
                 except KernelDied as error:  # it has moved or died, and the link is about to say which
                     await self._changes.until(lambda: self.phase != Phase.READY, backoff.pause_after(error))
@@ -309,7 +315,7 @@ class Follower:
         self._fail_everything(self.error, quietly=True)
         self.link.close()
         if self._workdir:
-            self._workdir.leave(self.traffic.unshown)
+            self._workdir.leave([notice.text for notice in self.traffic.unshown])
         if sockets := self.traffic.sockets:
             self.traffic.sockets = None
             sockets.close()
@@ -351,13 +357,20 @@ class Follower:
         else:
             self._outbox.drain()
 
+    def _launch(self) -> ops.Launch:
+        return self.launches.make(self._workdir.variables if self._workdir else {})
+
     async def _prepare(self) -> None:
         try:
-            launch = ops.Launch(self._env)
+            if starting := self.phase == Phase.STARTING:
+                await self.launches.follow_profile(self.info)
+            launch = self._launch()
             if workdir := self._workdir:
-                launch = ops.Launch(self._env | workdir.variables, await workdir.open(), place=workdir.place)
+                launch = replace(launch, cwd=await workdir.open(), place=workdir.place)
             # The actor ignores a launch if the kernel is running. A kernel that is not ours is left to its starter.
             info = await self.link.call(launch if self.request else ops.Describe())
+            if starting:
+                self.launches.check_obeyed(info)
         except Moved:
             return
         except RayKernelsError as error:
@@ -371,7 +384,10 @@ class Follower:
         if self._ended_early or info.state == State.dead:
             return self._on_ended(self._ended_early or ops.Ended(info.reason or "it ended"))
         self._slow = False
+        self._progress = None
         self._enter(Phase.READY, "its actor has answered")
+        if starting:
+            self._tasks.spawn(self.launches.advise(info, self.link))
         self._outbox.drain()
 
     def on_delivery(self, delivery: Delivery) -> None:
@@ -380,7 +396,7 @@ class Follower:
             if self.traffic.deliver(channel, jupyter.check(parts), dropped) == "execute_reply" and self._workdir:
                 self._workdir.after_cell()
         elif isinstance(event := decode(parts[0], ops.Event), ops.Notice):
-            self.notice(event.text)
+            self._on_notice(event)
         elif event.restarted:
             ours = self._restart is not None
             self.traffic.fail_sent(KernelDied("The kernel was restarted."), event.shell, quietly=ours)
@@ -388,6 +404,15 @@ class Follower:
             self._ended_early = event
         else:
             self._on_ended(event)
+
+    def _on_notice(self, notice: ops.Notice) -> None:
+        if not (notice.progress and self._in_notebook):
+            self.notice(notice.text, good=notice.good)
+        elif not self._takes_messages:
+            self._progress = notice.text
+            self._slow = True
+            self._changes.notify()
+            self._tend_outbox(say=True)
 
     def _on_ended(self, event: ops.Ended) -> None:
         if not self.error:
@@ -445,11 +470,11 @@ class Follower:
                 return outbox.fail(self.error, everything=True)
             if asleep and any(item.channel == Channel.SHELL for item in outbox):
                 self._wake()
-        reason = self.info.reason if asleep or self._slow else None
-        if down and self._loop.time() > down + 5:
+        reason = self._progress or (self.info.reason if asleep or self._slow else None)
+        if broken := bool(down and self._loop.time() > down + 5):
             reason = f"The link is down, and the cell will run when it is back. {self.link.problem}"
         if say and reason:
-            outbox.say(reason)
+            outbox.say(reason, good=not broken)
 
     def _wake(self) -> None:
         async def wake() -> None:

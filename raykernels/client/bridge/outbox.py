@@ -99,10 +99,10 @@ class Outbox:
             if not self._traffic.answer_without_kernel(item.channel, item.message, item.header.msg_type):
                 self._items.append(item)
 
-    def say(self, text: str) -> None:
+    def say(self, text: str, *, good: bool = True) -> None:
         """Show a notice under the first cell that waits."""
-        if cell := next((item for item in self._items if item.header.msg_type == "execute_request"), None):
-            self._traffic.deliver(Channel.IOPUB, self._traffic.author.notice(text, cell.message[HEADER]))
+        if cell := next((item for item in self._items if jupyter.is_shown(item.message)), None):
+            self._traffic.deliver(Channel.IOPUB, self._traffic.author.notice(text, cell.message[HEADER], good=good))
 
     def fail(self, error: BaseException, *, quietly: bool = False, everything: bool = False) -> None:
         """End the cells that wait, or `everything`. With `quietly`, a Jupyter client gets no error for its cells."""

@@ -14,6 +14,7 @@ from ...net.sockets import new_author
 from ...units import format_size
 from ...wire import jupyter
 from ...wire.jupyter import CELLS, CONTENT, HEADER, IDENTITIES, NO_IDENTITIES, PARENT, Message
+from ...wire.ops import Notice
 from ...wire.session import Channel
 from ..terminal import say
 from .sockets import JupyterSockets
@@ -76,7 +77,7 @@ class Traffic:
         self._in_notebook = in_notebook
         self._unanswered: dict[str, _Unanswered] = {}
         self._running: Message | None = None
-        self.unshown: list[str] = []
+        self.unshown: list[Notice] = []
         """The notices that wait for a cell to be shown under."""
         self.explain: Callable[[dict[str, Any]], str | None] | None = None
         """Gives a sentence to add to a cell's error, if this machine knows more of its cause."""
@@ -121,18 +122,21 @@ class Traffic:
         error["traceback"].append(f"[raykernels] {text}")
         return [*message[:CONTENT], jupyter.dumps(error), *message[CONTENT + 1 :]]
 
-    def notice(self, text: str) -> None:
+    def notice(self, text: str, *, good: bool = False) -> None:
         if self._in_notebook:
-            self.unshown = [*self.unshown[-20:], text]
+            self.unshown = [*self.unshown[-20:], Notice(text, good)]
             self._flush_notices()
         else:
             say(text)
 
     def _flush_notices(self) -> None:
-        if self._running and self.unshown and jupyter.header_of(self._running[PARENT]).msg_id in self._unanswered:
+        if not (self._running and self.unshown):
+            return
+        cell = self._unanswered.get(jupyter.header_of(self._running[PARENT]).msg_id)
+        if cell and jupyter.is_shown(cell.request):
             notices, self.unshown = self.unshown, []
-            for text in notices:
-                self.deliver(Channel.IOPUB, self.author.notice(text, self._running[PARENT]))
+            for notice in notices:
+                self.deliver(Channel.IOPUB, self.author.notice(notice.text, self._running[PARENT], good=notice.good))
 
     def answer(self, channel: Channel, request: Message, content: dict[str, Any]) -> None:
         """Reply to a request in the kernel's place."""
@@ -169,7 +173,8 @@ class Traffic:
 
     def say_to_sent(self, text: str) -> None:
         """Show a notice, once, under the first cell that the kernel has been sent and has not answered."""
-        if (cell := next(iter(self._unanswered.values()), None)) and cell.told != text:
+        cell = next((cell for cell in self._unanswered.values() if jupyter.is_shown(cell.request)), None)
+        if cell and cell.told != text:
             cell.told = text
             self.deliver(Channel.IOPUB, self.author.notice(text, cell.request[HEADER]))
 

@@ -30,6 +30,6 @@ class Environment(NamedTuple):
 
 
 def environment_of(request: Request) -> Environment:
-    if request.preload:
+    if request.preload and not request.has_packages:  # else its modules may be in packages that no template has
         return Environment(request.runtime_env, request.preload, thread_variables(request.resources.get("CPU", 0)))
     return Environment() if variables_at_launch(request) else Environment(request.runtime_env)

@@ -37,14 +37,14 @@ log = logging.getLogger(__name__)
 _AT_REST = (Phase.PENDING, Phase.RUNNING, Phase.HIBERNATED)
 
 
-async def take_over(kernels: Kernels, entry: Entry, *story: str) -> None:
+async def take_over(kernels: Kernels, entry: Entry, *story: str, good: bool = False) -> None:
     """Have the actor that the record names serve the kernel's clients. If that actor dies, this is cancelled."""
     actor, record = entry.actor, entry.record
     assert actor
     await kernels.update_actor(entry)
     backoff = Backoff(f"have {actor.name} serve the kernel {entry.id}", 0.1, 2)
     try:
-        status = await backoff.retry(lambda: actor.call(TakeOver(record.notice)), ActorDied, ClusterUnreachable)
+        status = await backoff.retry(lambda: actor.call(TakeOver(record.notice, good)), ActorDied, ClusterUnreachable)
     except RayKernelsError as error:
         await kernels.end(entry, End(f"its actor could not take it over: {str(error).rstrip('.')}", expected=False))
         raise entry.died() from None
@@ -164,7 +164,9 @@ class Moves:
                 f"Its copy on {assigned.choice.node.host} did not start, and nothing has changed. {why} Try again."
             ) from None
 
-    async def _switch(self, entry: Entry, assigned: Assigned, notice: str | None, story: str) -> None:
+    async def _switch(
+        self, entry: Entry, assigned: Assigned, notice: str | None, story: str, good: bool = False
+    ) -> None:
         """Make the second actor the kernel's. Cells may run there at once, so the record is written first."""
         kernels, record, new = self._kernels, entry.record, assigned.request
         info = replace(assigned.status.info, owner=record.info.owner)
@@ -173,7 +175,7 @@ class Moves:
         await self._write_ahead(awake)
         record.wake(new, notice)
         kernels.install(entry, assigned)
-        await take_over(kernels, entry, story)
+        await take_over(kernels, entry, story, good=good)
 
     async def _resize(self, entry: Entry, op: ResizeKernel, resized: Callable[[Request], Request]) -> Report:
         kernels, record = self._kernels, entry.record
@@ -252,7 +254,8 @@ class Moves:
             notice = f"The kernel moved to {host}, with {format_resources(new.resources)}."
             notice += f" It lost {reasons.variables(skipped)}." if skipped else ""
             try:
-                await self._switch(entry, assigned, notice, f"Moved, with {format_resources(new.resources)}.")
+                story = f"Moved, with {format_resources(new.resources)}."
+                await self._switch(entry, assigned, notice, story, good=not skipped)
                 kernels.records.drop_snapshot(entry.id)
             finally:
                 if assigned.installed:

@@ -165,7 +165,14 @@ class Placer:
         spare = await self._pool.spare(node.id, environment)
         try:
             timeout: float = SLOW
+            deadline = time.time() + assignment.request.timeout
             while not preparing.done() and not (await asyncio.wait([preparing], timeout=timeout))[0]:
+                if time.time() > deadline and environment.runtime_env.keys() & {"pip", "uv", "conda"}:
+                    raise StartTimeout(
+                        f"Ray did not set up the runtime_env on {node.host} in "
+                        f"{format_duration(assignment.request.timeout)}, and is still trying. Check that the node "
+                        "reaches its index, allow a longer timeout, or use `packages`, which shows its progress."
+                    )
                 say(f"Preparing its environment on {node.host}.")
                 timeout = RETRY_EVERY
             template = preparing.result()

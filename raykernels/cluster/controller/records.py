@@ -16,7 +16,7 @@ from ..store import Store
 
 log = logging.getLogger(__name__)
 
-SNAPSHOT_PARTS = ("launch", "variables", "files", "link")
+SNAPSHOT_PARTS = ("launch", "variables", "files", "wheels", "link")
 
 
 class Records:

@@ -148,6 +148,7 @@ class Requests:
         assert request.isolation
         if request.runtime_env:
             self._kernels.backend.compose(request.runtime_env)
+        of_profile = admission.profile_of(request, self._kernels.config).packages
         owner = None if request.detached else op.owner
         info = KernelInfo(
             id=op.id,
@@ -159,6 +160,7 @@ class Requests:
             isolation=request.isolation,
             owner=owner and owner.label[:200],  # type: ignore[arg-type]
             created=time.time(),
+            packages=of_profile if isinstance(of_profile, str) else None,  # the client is to read that file
         )
         story = list(previous.story) if previous else []
         self._kernels.admit(

@@ -17,4 +17,5 @@ class KernelActor(actors.Served):
         actors.run_ahead_of_batch()
         context = ray.get_runtime_context()
         this = actors.RayHandle(name, context.current_actor)
-        self.dispatcher = Spare(name, Backend(), RayNode(context.gcs_address, drain.usable_cpus), this.kill).dispatcher
+        node = RayNode(context.gcs_address, drain.usable_cpus, dict(context.runtime_env))
+        self.dispatcher = Spare(name, Backend(), node, this.kill).dispatcher

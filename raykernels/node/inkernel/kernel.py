@@ -255,7 +255,7 @@ def run(pipe: socket.socket, folder: Path, preload: Sequence[str], *, forked: bo
     if not isinstance(claim, Claim):
         return
     try:
-        overlay = packages.prepare(claim, pipe) if forked else packages.inherited()
+        overlay = packages.prepare(claim, pipe) if forked else packages.current()
         if forked and not (_is_fit(claim, overlay, preload) and stamp == app.config_stamp()):
             return protocol.send(pipe, Unfit())
         (folder / CLAIMED).touch()
@@ -268,7 +268,7 @@ def run(pipe: socket.socket, folder: Path, preload: Sequence[str], *, forked: bo
     if problem := _import([*preload, *claim.preload]):
         return protocol.send(pipe, Failed(problem))
     own.connect(folder)
-    packages.install(app.kernel, claim, overlay)
+    packages.install(app.kernel, overlay)
     app.finish()
     protocol.send(pipe, Ready(layers=layers.names_of(overlay), missing=packages.missing(claim, overlay)))
     pipe.close()

@@ -12,40 +12,35 @@ import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
 from ...errors import InvalidRequest
 from ...packages import installed, layers
-from ...packages.overlay import Overlay
+from ...packages.overlay import LINK_TO_BASE, Overlay
 from ...packages.runtime_envs import over_service_env
 from ...wire.packages import Installed
 from .. import protocol
-from ..environment import BUILT
+from ..environment import BUILT, source_folders
 from ..protocol import Claim, Failed, Progress
 
 FAILURES = (OSError, InvalidRequest, layers.WheelsNeeded)
 
 
-class _Own(NamedTuple):
-    claim: Claim
-    overlay: Overlay
-    shell: Any
-
-
-_own: _Own | None = None
 _given_to_tasks: dict[str, str] | None = None
 """What `%pip` had installed when the tasks last got it, or the user was last told that they would not."""
 
 
 def prepare(claim: Claim, pipe: socket.socket) -> Overlay:
     """Build what the claim needs, and report progress on `pipe`. This runs in the kernel's sandbox, if it has one."""
+    for folder in source_folders(claim):  # Python would remember that it is missing, though the mirror soon brings it
+        os.makedirs(folder, exist_ok=True)
     builder = layers.Builder(
         Path(claim.scratch),
         claim.packages,
         {**os.environ, **claim.theirs} if claim.packages or claim.arriving else {},
-        lambda text: protocol.send(pipe, Progress(text)),
+        lambda text, warning=False: protocol.send(pipe, Progress(text, warning)),
         Path(claim.wheels) if claim.wheels else None,
     )
     return builder.overlay(claim.kernel_id, claim.frozen, arriving=claim.arriving)
@@ -58,8 +53,8 @@ def failure(error: Exception, claim: Claim) -> Failed:
     return Failed(str(error), needs_wheels=isinstance(error, layers.WheelsNeeded))
 
 
-def inherited() -> Overlay:
-    """Return the overlay of an interpreter that the nanny started in it."""
+def current() -> Overlay:
+    """Return the overlay that this interpreter runs in."""
     return Overlay(Path(sys.prefix), Path(os.environ[BUILT]) if os.environ.get(BUILT) else None)
 
 
@@ -71,10 +66,8 @@ def missing(claim: Claim, overlay: Overlay) -> dict[str, str]:
     return {name: added.version for name, added in claim.frozen.added.items() if found.get(name) != added.version}
 
 
-def install(kernel: Any, claim: Claim, overlay: Overlay) -> None:
+def install(kernel: Any, overlay: Overlay) -> None:
     """Have the kernel answer its supervisor's requests about packages."""
-    global _own
-    _own = _Own(claim, overlay, kernel.shell)
 
     def answer(stream: Any, ident: Any, request: dict[str, Any], work: Callable[..., object]) -> None:
         try:
@@ -110,21 +103,19 @@ def _freeze(overlay: Overlay, path: str) -> object:
 
 
 def for_ray_tasks(runtime_env: dict[str, Any]) -> dict[str, Any]:
-    """Return the runtime_env of `ray.init()`, with what gives its workers this kernel's packages."""
-    global _given_to_tasks
-    if _own is None:  # a program that the kernel started
+    """Return the runtime_env of `ray.init()`, with what gives its workers the packages of this interpreter."""
+    overlay, modules = current(), runtime_env.get("py_modules", [])
+    if not (overlay.site / LINK_TO_BASE).exists():  # the kernel has started a Python of another environment
         return runtime_env
-    if _given_to_tasks is None:
-        _own.shell.events.register("post_run_cell", _warn_of_later_installs)
-    _given_to_tasks = installed.versions([_own.overlay.site])
-    modules = runtime_env.get("py_modules", [])
-    if not (_given_to_tasks or _own.overlay.built) or not isinstance(modules, list):
+    now = installed.versions([overlay.site])
+    _watch_for_installs(now)
+    if not (now or overlay.built or "conda" in runtime_env) or not isinstance(modules, list):
         return runtime_env
     from ...packages import workers
 
     folder = Path(tempfile.mkdtemp(prefix="raykernels-packages-"), "sitecustomize")
     atexit.register(shutil.rmtree, folder.parent, ignore_errors=True)
-    if left_out := workers.stage(folder, Path(_own.claim.scratch), _own.overlay, _own.claim.packages):
+    if left_out := workers.stage(folder, Path(os.environ["RAYKERNELS_SCRATCH"]), overlay):
         print(
             f"raykernels: Other nodes will fetch {', '.join(left_out)} without your credentials, since Ray would "
             "store them. If the index needs them, put them in the nodes' own pip or uv settings.",
@@ -135,10 +126,18 @@ def for_ray_tasks(runtime_env: dict[str, Any]) -> dict[str, Any]:
     return over_service_env(service, {**runtime_env, "py_modules": [str(folder), *modules]})
 
 
+def _watch_for_installs(now: dict[str, str]) -> None:
+    global _given_to_tasks
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if shell and _given_to_tasks is None:
+        shell.events.register("post_run_cell", _warn_of_later_installs)
+    _given_to_tasks = now
+
+
 def _warn_of_later_installs(result: object) -> None:
     global _given_to_tasks
-    assert _own and _given_to_tasks is not None
-    now = installed.versions([_own.overlay.site])
+    assert _given_to_tasks is not None
+    now = installed.versions([current().site])
     changed = sorted({name for name, _ in now.items() ^ _given_to_tasks.items()})
     if changed and sys.modules["ray"].is_initialized():
         _given_to_tasks = now

@@ -240,10 +240,11 @@ class Cells:
         """Set why cells wait, and say it under the first of them, now or when it comes."""
         self.explanation = explanation
         for _, _, message in self.pending if explanation else []:
-            if explanation and (header := jupyter.header_of(message[HEADER])).msg_type == "execute_request":
+            if explanation and jupyter.is_shown(message):
+                header = jupyter.header_of(message[HEADER])
                 if self._explained != (header.msg_id, explanation):
                     self._explained = header.msg_id, explanation
-                    self._clients.publish(self._author.notice(explanation, message[HEADER]))
+                    self._clients.publish(self._author.notice(explanation, message[HEADER], good=True))
                 return
 
     def recall(self) -> list[str]:

@@ -68,7 +68,7 @@ class Clients:
         self._iopub = Journal()
         self._progress = Changes()
         self._tasks = TaskGroup()
-        self._announcements: list[str] = []
+        self._announcements: list[Notice] = []
         self.connected = asyncio.Event()
         self._accepting = False
         dispatcher.add(self)
@@ -158,15 +158,15 @@ class Clients:
         for name in self._clients:
             self.send(Channel.SHELL, name, [encode(replace(event, shell=received.get(name, 0)))], after_output=True)
 
-    def notice(self, text: str) -> None:
+    def notice(self, text: str, *, good: bool = False, progress: bool = False) -> None:
         for name in self._clients:
-            self.send(Channel.SHELL, name, [encode_lossy(Notice(text))])
+            self.send(Channel.SHELL, name, [encode_lossy(Notice(text, good, progress))])
 
-    def announce(self, notices: list[str]) -> None:
+    def announce(self, notices: list[Notice]) -> None:
         """Give notices to the known clients, and to each new one until this is called again."""
         self._announcements = notices
-        for text in notices:
-            self.notice(text)
+        for notice in notices:
+            self.notice(notice.text, good=notice.good)
 
     def let_replies_overtake(self) -> None:
         """After an interrupt, the user wants to know that it stopped more than to see the rest of the flood."""
@@ -243,8 +243,8 @@ class Clients:
         self._streams[number] = attach.client
         answer = Attached(resumed, ledger.received, ledger.acknowledged[Channel.IOPUB])
         self._connection.send(frames.prefix(Kind.DATA, number) + encode(answer))
-        for text in [] if resumed else self._announcements:
-            self.send(Channel.SHELL, attach.client, [encode_lossy(Notice(text))])
+        for notice in [] if resumed else self._announcements:
+            self.send(Channel.SHELL, attach.client, [encode_lossy(notice)])
         self._trim()
 
     def _new_ledger(self) -> Ledger:

@@ -9,9 +9,10 @@ import os
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
+from msgspec.structs import replace
 
 from ... import logs, paths
 from ...errors import InvalidRequest, IsolationUnavailable
@@ -45,6 +46,8 @@ class RayNode(NamedTuple):
 
     address: str
     usable_cpus: Callable[[], float]
+    service_env: dict[str, Any] = {}
+    """The service's own runtime_env, which may be what brings raykernels to the nodes."""
 
 
 class Confinement:
@@ -101,10 +104,11 @@ class Confinement:
         if not self.has_ray:
             ours = {name: value for name, value in ours.items() if not name.startswith("RAY_")}
             ours.pop("RAYKERNELS_RUNTIME_ENV", None)
+            ours.pop("RAYKERNELS_SERVICE_ENV", None)
             ours["RAY_RUNTIME_ENV_HOOK"] = "raykernels.node.inkernel.no_ray.hook"
         elif "RAY_AUTH_TOKEN_PATH" not in ours and (token := Path.home() / ".ray/auth_token").exists():
             ours.setdefault("RAY_AUTH_TOKEN", token.read_text().strip())  # its HOME is another
-        return Claim(claim.scratch, cwd, ours, claim.theirs, claim.kernel_name, claim.moved)
+        return replace(claim, cwd=cwd, ours=ours)
 
     def served(self, cwd: Path) -> Path:
         """The folder that file calls start from. A runtime_env's working_dir is shared with other namespaces."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Awaitable, Callable
 
-from ...errors import AccessDenied
+from ...errors import AccessDenied, InvalidRequest
 from ...model import KernelInfo
 from ...net.rpc import handler
 from ...policy.admission import resized
@@ -13,6 +13,7 @@ from ...units import format_resources
 from ...wire import ops
 from ...wire.health import Diagnose, Diagnosis, ProbeShm, ShmReport
 from ...wire.ops import Cell, Describe, History, Launch, Restart
+from ...wire.packages import Installed
 from ...wire.service import CanResizeHere, CheckResize, End, Park, ResizeHere, Status, Update, Waiting
 from .supervisor import Supervisor
 
@@ -99,7 +100,14 @@ class ForClients(_Handlers):
 
     @handler
     async def restart(self, op: Restart) -> KernelInfo:
-        return await self._supervisor.restart()
+        return await self._supervisor.restart(op.launch)
+
+    @handler
+    async def list_packages(self, op: ops.ListPackages) -> Installed:
+        supervisor = self._supervisor
+        if supervisor.process is None or supervisor.request.kernel_name:
+            raise InvalidRequest("Only a running IPython kernel can list its packages.")
+        return await supervisor.host.packages.list(supervisor.process)
 
 
 class ForKernel(_Handlers):

@@ -29,7 +29,8 @@ from ...policy import reasons
 from ...policy.lifecycle import SupervisorPhase as Phase
 from ...wire.calls import ProtocolError, decode, encode_lossy, sendable
 from ...wire.history import History
-from ...wire.ops import BlobSize, Cell, Launch
+from ...wire.ops import BlobSize, Cell, Launch, Notice
+from ...wire.packages import Frozen
 from ...wire.service import Freeze, HandOver, Restore, Retire, Status, TakeOver, Thaw
 from .supervisor import OVER, Supervisor
 
@@ -46,6 +47,7 @@ class _LaunchPart(Struct, frozen=True):
     has_variables: bool
     version: int = 1
     has_files: bool = False
+    packages: Frozen | None = None
 
 
 def _refusal(skipped: dict[str, str]) -> StateLoss:
@@ -94,6 +96,9 @@ class Handover:
         assert supervisor.launch
         scratch = str(supervisor.host.scratch)
         part = _LaunchPart(supervisor.launch, scratch, cells.history.cells(), report.size > 0, has_files=True)
+        if supervisor.process and not supervisor.request.kernel_name:
+            upload = functools.partial(supervisor.clients.upload, self._blob("wheels"))
+            part = replace(part, packages=await supervisor.host.packages.freeze(supervisor.process, upload))
         await supervisor.clients.upload(self._blob("launch"), io.BytesIO(encode_lossy(part)))
         return report
 
@@ -178,7 +183,9 @@ class Handover:
         if launch.cwd and launch.cwd.startswith(part.scratch + os.sep):
             launch = replace(launch, cwd=str(supervisor.host.scratch / os.path.relpath(launch.cwd, part.scratch)))
         supervisor.cells.history = History(part.history)
+        supervisor.host.packages.expect(part.packages, functools.partial(self._download, "wheels"))
         process = await supervisor.start_process(await supervisor.host.files.adapt(replace(launch, moved=True)))
+        skipped |= supervisor.host.packages.missing(process)
         if part.has_files:
             skipped |= await supervisor.host.files.load(functools.partial(self._download, "files"))
         if not part.has_variables:
@@ -207,14 +214,14 @@ class Handover:
     async def take_over(self, op: TakeOver) -> Status:
         if self._supervisor.phase not in OVER:
             with logs.ignoring("take the kernel over", KernelDied):
-                await self._run(lambda: self._take_over(op.notice))
+                await self._run(lambda: self._take_over(Notice(op.notice, op.good) if op.notice else None))
         return self._supervisor.status()
 
-    async def _take_over(self, notice: str | None) -> None:
+    async def _take_over(self, notice: Notice | None) -> None:
         supervisor, clients = self._supervisor, self._supervisor.clients
         of_files = await supervisor.host.files.take_over()
         if supervisor.phase == Phase.RESTORING:
-            notices = [notice, *of_files] if notice else of_files
+            notices = [*([notice] if notice else []), *map(Notice, of_files)]
             with tempfile.TemporaryFile() as file:
                 await self._download("link", file)
                 file.seek(0)
@@ -223,10 +230,11 @@ class Handover:
                 except ProtocolError as error:
                     log.warning("The stored link of the kernel %s is damaged: %s", supervisor.id, error)
                     clients.begin(supervisor.assignment.config.journal)
-                    notices.append(
+                    text = (
                         "The part of this kernel's snapshot that holds unread output and waiting cells was damaged. "
                         "If there were any, they are lost. Its variables are not affected."
                     )
+                    notices.append(Notice(text))
             clients.announce(notices)
             supervisor.cells.note_activity()
         if supervisor.phase in (Phase.FINISHING, Phase.SAVING, Phase.HANDED_OVER, Phase.RESTORING):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -20,6 +21,7 @@ from ..linux.usage import Meter
 from ..protocol import Claim
 from .confinement import Confinement, RayNode
 from .files import KernelFiles
+from .packages import Packages, expire_unused
 from .ports import PortService
 from .process import OnMessage, PrewarmedSlot, Process, TemplateGone
 
@@ -54,6 +56,7 @@ class Host:
             ) from None
         self.scratch = self.confinement.scratch
         self.files = KernelFiles(self.scratch, assignment().info.node_id, may_share=not self.confinement.sandboxed)
+        self.packages = Packages(assignment, self.scratch)
         self._process: Process | None = None
         self._ports = PortService(self._owner_of_ports, lambda: self._process.ready.dialer if self._process else "")
         self.services = [self.files.service, self._ports]
@@ -93,10 +96,21 @@ class Host:
             "RAYKERNELS_SCRATCH": str(self.scratch),
             **({"RAYKERNELS_WORKDIR": launch.cwd} if launch.cwd else {}),
             **({"RAYKERNELS_RUNTIME_ENV": msgspec.json.encode(runtime_env).decode()} if runtime_env else {}),
+            **({"RAYKERNELS_SERVICE_ENV": json.dumps(self._ray.service_env)} if self._ray.service_env else {}),
         }
         plain = {name: os.path.expandvars(value) for name, value in variables_at_launch(request).items()}
         theirs = {name: value for name, value in {**plain, **launch.env}.items() if name != "CUDA_VISIBLE_DEVICES"}
-        claim = Claim(str(self.scratch), launch.cwd or "", ours, theirs, request.kernel_name, launch.moved)
+        claim = Claim(
+            str(self.scratch),
+            launch.cwd or "",
+            ours,
+            theirs,
+            request.kernel_name,
+            launch.moved,
+            kernel_id=self._assignment().info.id,
+            connection_name=launch.connection_name,
+            arguments=launch.arguments,
+        )
         return self.confinement.restrict(claim)
 
     @property
@@ -112,22 +126,31 @@ class Host:
     ) -> Process:
         """Start a kernel process. `inside` answers its calls, and `saving` says when it may use extra memory."""
 
-        async def attempt() -> Process:
+        async def attempt(with_packages: Callable[[Claim], Claim]) -> Process:
             if backoff.failures:
                 info = self._assignment().info
                 self._template = await self._controller.call(TemplateFor(info.id, info.node_id or ""))
             claim, spec = self._claim(launch, gpu_ids), self.confinement.sandbox_spec(gpu_ids)
             process = self._slot.take(self._prewarmed_from) or Process(self._template)
-            await process.start(claim, spec, on_message, inside, lambda: self.confinement.limits(saving=saving()))
+            await process.start(
+                with_packages(claim),
+                spec,
+                on_message,
+                inside,
+                lambda: self.confinement.limits(saving=saving()),
+                self.packages.on_progress,
+                self._assignment().request.timeout,
+            )
             return process
 
         backoff = Backoff("fork a kernel", 0, tries=2)
         try:
-            process = self._process = await backoff.retry(attempt, TemplateGone)
+            process = self._process = await backoff.retry(lambda: self.packages.start(launch, attempt), TemplateGone)
         except TemplateGone:
             raise KernelDied("The kernel did not start: its template keeps crashing.") from None
         self.meter = Meter(process.ready.nanny)
         self.files.note_process(process.ready, self.confinement.served(Path(process.ready.cwd)))
+        self._tasks.spawn(expire_unused(self._assignment().config))
         return process
 
     def stop(self) -> None:

@@ -16,12 +16,12 @@ from typing import Any
 import zmq
 
 from ... import logs
-from ...errors import InvalidRequest, IsolationUnavailable, KernelDied
+from ...errors import InvalidRequest, IsolationUnavailable, KernelDied, StartTimeout
 from ...net.retry import Backoff
 from ...net.rpc import Dispatcher
 from ...net.sockets import AsyncSocket, new_author, new_socket
 from ...net.tasks import TaskGroup, limited, within
-from ...units import format_size
+from ...units import format_duration, format_size
 from ...wire import jupyter
 from ...wire.calls import MAX_CALL, Call, ProtocolError, decode, encode
 from ...wire.journal import Part
@@ -29,10 +29,11 @@ from ...wire.jupyter import CONTENT, HEADER, PARENT, Message, Signer
 from ...wire.session import Channel
 from .. import protocol
 from ..linux import cgroup_limit
-from ..protocol import Claim, Exited, Failed, Interrupt, Limits, Peek, Ready, SandboxSpec
+from ..protocol import Claim, Exited, Failed, Interrupt, Limits, Peek, Progress, Ready, SandboxSpec
 
 ANSWER_WITHIN = 120
-EXIT_WITHIN = 2
+EXIT_WITHIN = 2.5
+"""As long as Jupyter gives a kernel to shut down."""
 MAX_OWN_CALLS = 32
 _OURS = b"actor"
 
@@ -42,6 +43,10 @@ OnMessage = Callable[[Channel, str, Message], None]
 
 class TemplateGone(KernelDied):
     """The fork server, or the prewarmed kernel that it gave us, has exited. None of the user's code has run."""
+
+
+class WheelsNeeded(InvalidRequest):
+    """An arriving kernel's node lacks what `%pip` had installed, and its claim named no archive of wheels."""
 
 
 def describe_exit(exited: protocol.Line | None) -> str:
@@ -95,6 +100,8 @@ class Process:
     def __init__(self, template: str, *, ahead: bool = False) -> None:
         self.template = template
         self._on_message: OnMessage = lambda channel, client, message: None
+        self._on_progress: Callable[[Progress], None] = lambda progress: None
+        self._installing = False
         self._inside = Dispatcher()
         self._limits: Callable[[], Limits] = Limits
         self._limits_set = Limits()
@@ -124,8 +131,10 @@ class Process:
         on_message: OnMessage,
         inside: Dispatcher,
         limits: Callable[[], Limits],
+        on_progress: Callable[[Progress], None],
+        install_within: float,
     ) -> None:
-        """Returns once the kernel answers."""
+        """Returns once the kernel answers. If it first has to install packages, it gets `install_within` for that."""
         self._wanted = True
         try:
             prewarmed = await self._connecting if self._connecting else None
@@ -134,7 +143,8 @@ class Process:
             self._on_message, self._inside, self._limits = on_message, inside, limits
             self._say(claim)
             self.follow_limits()  # its start already runs its user's code
-            await limited(ANSWER_WITHIN if sandbox_spec else None, self._become_ready())
+            self._on_progress = on_progress
+            await self._become_ready(ANSWER_WITHIN if sandbox_spec else None, install_within)
             self._server = await asyncio.start_unix_server(
                 self._serve_inside, f"{self.ready.folder}/{protocol.ACTOR_SOCKET}"
             )
@@ -170,9 +180,27 @@ class Process:
                     data = data[os.write(transport.get_extra_info("socket").fileno(), data) :]
             self._writer.write(data)
 
-    async def _become_ready(self) -> None:
-        if (answer := await self._answers.get()) is None:
+    @property
+    def python(self) -> str | None:
+        """The version of an IPython kernel's interpreter."""
+        language = self.info.get("language_info")
+        is_ipython = self.info.get("implementation") == "ipython" and isinstance(language, dict)
+        return str(self.info["language_info"].get("version"))[:20] if is_ipython else None
+
+    async def _become_ready(self, within: float | None = None, install_within: float = 0) -> None:
+        answer = await limited(within, self._answers.get())
+        if isinstance(answer, Progress):
+            try:
+                answer = await limited(install_within, self._answers.get())
+            except asyncio.TimeoutError:
+                raise StartTimeout(
+                    f"The kernel's packages were not installed in {format_duration(install_within)}. Check that the "
+                    "node reaches their index, or allow a longer timeout."
+                ) from None
+        if answer is None:
             raise TemplateGone
+        if isinstance(answer, Failed) and answer.needs_wheels:
+            raise WheelsNeeded("The kernel's packages could not be found.")
         if isinstance(answer, Failed):
             raise (IsolationUnavailable if answer.unavailable else InvalidRequest)(answer.reason)
         if not isinstance(answer, Ready):
@@ -295,9 +323,15 @@ class Process:
                 (self._writer.write_eof if self.ready.pid else self._writer.close)()
 
     async def _watch(self, reader: asyncio.StreamReader) -> None:
-        while isinstance(said := await _next_line(reader), Ready):
-            self.ready = said
-            self._answers.put_nowait(said)
+        while isinstance(said := await _next_line(reader), Ready | Progress):
+            if isinstance(said, Ready):
+                self.ready = said
+                self._answers.put_nowait(said)
+                continue
+            self._on_progress(said)
+            if not (said.warning or self._installing):  # the first line shows that it has begun to install
+                self._installing = True
+                self._answers.put_nowait(said)
         self._answers.put_nowait(said)
         if isinstance(said, Exited) and said.code:
             # Its last output may still be in ZMQ's hands.

@@ -62,7 +62,7 @@ class OwnResize:
             if not (await asyncio.wait([asking], timeout=2))[0] and not self._cells.explanation:
                 self._cells.explain(f"Waiting to resize to {self._wanted}. {_HOW_TO_CANCEL}")
             await asking
-            self._clients.notice(f"Resized to {self._wanted}.")
+            self._clients.notice(f"Resized to {self._wanted}.", good=True)
         except RayKernelsError as error:
             text = f"The kernel was not resized, and goes on as it was. {str(error).replace('force=True', '--force')}"
             if self._cancelled is self.pending or not self._cells.refuse_next("NotResized", text):

@@ -66,6 +66,7 @@ class Supervisor:
         self.allocation = Allocation(info, size, reservation, controller, self._reporter, self.cells, self.tasks)
         self.resizing = OwnResize(info.id, controller, self.cells, clients, self.tasks)
         self.host = make_host(lambda: self.assignment)
+        self.host.packages.notice = clients.notice
         self.inside = Dispatcher()
         """Answers the calls of code that runs in the kernel."""
         self.process: Process | None = None
@@ -142,6 +143,8 @@ class Supervisor:
             usage=self.host.meter.usage if self.host.meter and process else Usage(),
             reason=self._reason,
             idle_since=self.idle_since if process else None,
+            packages=self.host.packages.label if self.launch else self.assignment.info.packages,
+            python=process.python if process else None,
         )
 
     def status(self, *, whole: bool = False) -> Status:
@@ -254,13 +257,15 @@ class Supervisor:
         self.report(story)
         return self.info()
 
-    async def restart(self) -> KernelInfo:
+    async def restart(self, launch: Launch | None = None) -> KernelInfo:
         """Replace the process. If the kernel is starting or being saved, this first waits for the outcome."""
         await self.changes.until(lambda: self.phase in (Phase.RUNNING, Phase.FINISHING, *OVER))
         if self.phase in OVER:
             raise self.died()
         self.enter(Phase.RESTARTING, "a client asked")
         self.resizing.cancel()
+        if launch and (old := self.launch):
+            self.launch = replace(old, env=launch.env, packages=launch.packages or old.packages)
         return await self.run(self._restart(self.cells.draw_line()))
 
     async def _restart(self, line: dict[str, int]) -> KernelInfo:

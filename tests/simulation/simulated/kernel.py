@@ -54,11 +54,25 @@ class Files:
         pass
 
 
+class Packages:
+    label = None
+
+    async def freeze(self, process, upload):
+        return None
+
+    def expect(self, frozen, download):
+        pass
+
+    def missing(self, process):
+        return {}
+
+
 class Host:
     services, meter, fixes_gpus, files = (), None, False, Files()
 
     def __init__(self, world, assignment):
         self.world, self.assignment, self.scratch = world, assignment, Path("/scratch")
+        self.packages = Packages()
 
     def grant_variables(self, launch, gpu_ids):
         return {"CUDA_VISIBLE_DEVICES": ",".join(gpu_ids)}
@@ -74,6 +88,8 @@ class Host:
 
 
 class KernelProcess:
+    python = None
+
     def __init__(self, world, kernel, on_message, inside):
         self.world, self.kernel, self._on_message, self._inside = world, kernel, on_message, inside
         self.variables, self.info, self._recalled = [], {"status": "ok"}, set()

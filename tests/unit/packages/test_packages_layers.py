@@ -29,10 +29,13 @@ class Site:
         self.environ = {"PIP_CONFIG_FILE": os.devnull, "UV_CACHE_DIR": str(folder / "cache"), "PATH": os.defpath}
         self.said = []
 
+    def say(self, text, warning=False):
+        self.said.append(text)
+
     def overlay(self, given, node="a", frozen=None, archive=None, kernel="k", **environ):
         project = Project(self.project, self.project)
         spec = given and reading.read(reading.check(given), project, {**self.environ, **environ}).spec
-        builder = layers.Builder(self.folder / node, spec, self.environ, self.said.append, archive)
+        builder = layers.Builder(self.folder / node, spec, self.environ, self.say, archive)
         return builder.overlay(kernel, frozen, arriving=frozen is not None)
 
     def install(self, overlay, file):
@@ -104,7 +107,9 @@ def test_the_nodes_ray_is_kept(site, kind):
     if kind == "lock":
         given = lock(site.project, f"--default-index={site.environ['UV_DEFAULT_INDEX']}", f"--python={sys.executable}")
     assert built(site.overlay(given)) == {}
-    assert any(line.startswith(f"Ray stays at {RAY}") for line in site.said)
+    site.said.clear()
+    site.overlay(given)
+    assert site.said[0].startswith(f"Ray stays at {RAY}")
 
 
 def test_a_package_that_needs_another_ray_is_refused(site):
