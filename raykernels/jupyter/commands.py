@@ -15,6 +15,7 @@ from IPython.core.error import UsageError
 from .. import compat, display  # noqa: F401  (a running process of release 0.1 imports this file late)
 from ..errors import CellError, InvalidRequest, RayKernelsError, StateLoss
 from ..node.inkernel import own
+from ..policy import reasons
 from ..units import format_resources
 from ..wire import ops
 from .notebook import Notebook, show
@@ -212,7 +213,10 @@ def resize(notebook: Notebook, name: str | None, force: bool, **values: Any) -> 
     if not wanted and not selector:
         raise InvalidRequest("Say what to change, as in `%raykernel resize --gpus 1`.")
     if mirror := notebook.find(name):
-        report = mirror.kernel.resize(wanted, label_selector=selector, force=force)
+        try:
+            report = mirror.kernel.resize(wanted, label_selector=selector, force=force)
+        except StateLoss as error:
+            raise StateLoss(reasons.as_flags(str(error)), error.skipped) from None
         if report.moved:
             mirror.close_widgets()
         show(display.report_text(report), display.report_html(report))

@@ -23,3 +23,8 @@ def variables(skipped: Mapping[str, str], most: int | None = None) -> str:
 
 
 DELETE_OR_FORCE = "Delete those, or go on with force=True."
+
+
+def as_flags(text: str) -> str:
+    """Spell an error's advice as a command or a magic takes it."""
+    return text.replace("force=True", "--force")

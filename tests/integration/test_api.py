@@ -228,6 +228,12 @@ def test_a_request_that_must_wait_says_so(cluster, start, capsys):
         ({"num_gpus": 1.5}, "whole ones"),
         ({"memory": "lots"}, "a size such as"),
         ({"memory": 4}, "Give a unit"),
+        ({"memory": 1e30}, "more than Ray can count"),
+        ({"num_cpus": 1e30}, "more than Ray can count"),
+        ({"name": "a\ud800"}, "not usable"),
+        ({"env": {"A": "\ud800"}}, "lone surrogate"),
+        ({"resources": {"\udc80": 1}}, "lone surrogate"),
+        ({"runtime_env": {"env_vars": {"A": "\ud800"}}}, "lone surrogate"),
         ({"namespace": "../x"}, "not usable"),
         ({"name": ""}, "not usable"),
         ({"label_selector": {"a": "b c"}}, "Ray's syntax"),
@@ -333,3 +339,29 @@ def test_secrets_reach_the_kernel_and_nothing_else(cluster, start):
     assert any("discreet" in file.read_text(errors="replace") for file in files)
     assert not [file for file in files if secret.encode() in file.read_bytes()]
     assert secret not in json.dumps([process.info for process in psutil.process_iter(["cmdline"])])
+
+
+def test_text_that_is_not_unicode_is_refused_and_the_kernel_goes_on(kernel):
+    with pytest.raises(InvalidRequest, match="lone surrogate"):
+        kernel.execute("'\ud800'", timeout=60)
+    with pytest.raises(InvalidRequest, match="lone surrogate"):
+        raykernels.get("\ud800")
+    kernel.execute("from IPython.display import JSON; JSON({'huge': 10**30})", timeout=60).raise_for_error()
+    assert kernel.outputs()[-1].outputs[0]["data"]["application/json"] == {"huge": str(10**30)}
+
+
+def test_a_flood_arrives_whole_in_messages_of_a_bounded_size(kernel):
+    sizes = []
+    code = "print('x' * 9_999_999)\nfor _ in range(3000): print('x' * 9_999)"
+    kernel.execute(code, timeout=120, on_output=lambda output: sizes.append(len(output["text"])))
+    assert sum(sizes) == 40_000_000
+    assert max(sizes) <= 2 * 2**20
+
+
+def test_killing_its_actor_with_ray_ends_a_kernel(cluster, start):
+    kernel = start()
+    info = kernel.info()
+    cluster.ray(f"ray.kill(ray.get_actor({info.actor_name!r}, namespace='raykernels'))")
+    until(lambda: not alive(info.pid))
+    with pytest.raises(KernelDied, match=r"its actor was killed with ray\.kill"):
+        kernel.execute("1", timeout=60)

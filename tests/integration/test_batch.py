@@ -115,6 +115,10 @@ def start(node, batch, starter):
     return functools.partial(starter, cluster=node.address, timeout=60)
 
 
+def placeholders() -> list[int]:
+    return [each.pid for each in psutil.process_iter(["cmdline"]) if "ray::raykernels_hold" in each.info["cmdline"][:1]]
+
+
 def stopped(pids) -> set[int]:
     return {pid for pid in pids if psutil.Process(pid).status() == psutil.STATUS_STOPPED}
 
@@ -254,6 +258,15 @@ def test_the_youngest_gpu_task_is_evicted_and_the_kernel_gets_its_gpu_against_a_
     until(lambda: batch.told(f"Killed task run (pid {young})"))
     until(lambda: f"Evicted task run (pid {young})" in explain(node, kernel))
     until(lambda: counted("evict"))
+
+    # It notices when the task that holds its GPU is killed, and takes the GPU again.
+    [first] = placeholders()
+    os.kill(first, signal.SIGKILL)
+    until(lambda: "Lost GPU=1" in explain(node, kernel))
+    until(lambda: "Resumed: GPU=1" in explain(node, kernel))
+    assert first not in placeholders()
+    assert kernel.info().reserved and node.free("GPU") == 0
+    assert kernel.execute("1").ok
 
     # Like a placement group, what it won goes back however its actor ends.
     waiting = len(batch.started())

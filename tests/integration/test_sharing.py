@@ -7,8 +7,10 @@ import stat
 import urllib.request
 from pathlib import Path
 
+import nbformat
 import pytest
 from kernelspecs import install, messages_until_idle, run, running, text_of
+from nbformat.v4 import new_code_cell, new_notebook
 from support import RayCluster, Threads, alive, cli, cli_json, free_port, until, value
 
 import raykernels
@@ -194,6 +196,43 @@ def test_cells_queued_behind_a_resize_run_after_it(start):
         lines = text_of(messages_until_idle(client, requests[-1])).splitlines()
         # The notice of the move goes under whichever cell is running as it arrives.
         assert [line for line in lines if not line.startswith("[raykernels]")] == ["1 True"]
+
+
+def test_an_interrupt_cancels_a_notebooks_resize_that_waits(start):
+    taker = start(num_cpus=0, num_gpus=2, idle_timeout=0)
+    taker.client().execute("import time; time.sleep(600)")  # or it would park, and give its GPUs back
+    with running(install("waiting", "provisioner", "--label=name=head")) as (manager, client):
+        run(client, "kept = 1\n%raykernel resize --gpus 1 --label name=gpu")
+        request = client.execute("kept = 2")
+        until(lambda: "has GPU=0 free" in text_of([client.get_iopub_msg(timeout=60)]))
+        manager.interrupt_kernel()
+        assert "KeyboardInterrupt" in text_of(messages_until_idle(client, request))
+        assert run(client, "import os; print(kept, repr(os.environ['CUDA_VISIBLE_DEVICES']))").endswith("1 ''\n")
+
+
+def test_a_run_stops_at_a_refused_resize(own, tmp_path):
+    cells = ["running = (n for n in range(3))", "%raykernel resize --gpus 1 --label name=gpu", "print('trained')"]
+    nbformat.write(new_notebook(cells=list(map(new_code_cell, cells))), tmp_path / "in.ipynb")
+    done = cli(
+        "run", tmp_path / "in.ipynb", "-o", tmp_path / "out.ipynb", "--label=name=head", env=own.env, check=False
+    )
+    assert done.returncode == 1
+    *_, error = nbformat.read(tmp_path / "out.ipynb", 4).cells[-1].outputs
+    assert error.ename == "NotResized"
+    assert "would lose running" in error.evalue
+    assert "--force" in error.evalue
+    assert "trained" not in done.stdout
+
+
+def test_the_doctor_names_a_damaged_snapshot_and_the_variables_come_back(own, start, capsys):
+    kernel = start()
+    kernel.execute("kept = 1")
+    kernel.hibernate()
+    [part] = own.folder.glob(f"home/state/*/snapshots/{kernel.id}.link")
+    os.truncate(part, 11)
+    assert f"{part.name} has 11 of its" in cli("doctor", "--json", env=own.env, check=False).stdout
+    assert kernel.execute("kept").text == "1"
+    assert "was damaged" in capsys.readouterr().err
 
 
 def test_a_kernel_over_its_memory_is_warned_and_ends_alone(start, tmp_path, capsys):

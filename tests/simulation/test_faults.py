@@ -45,7 +45,7 @@ async def kill_controller(world):
 
 
 def problems(world):
-    return " ".join(world.kernels.records.problems(list(world.kernels.registry.living.values())))
+    return str(world.kernels.records.check(world.kernels.registry.records) or "")
 
 
 def truncate(file):

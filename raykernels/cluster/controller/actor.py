@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import logging
 from typing import TYPE_CHECKING
 
@@ -50,11 +51,8 @@ class Controller(actors.Served):
         except BaseException:
             server.close()
             raise
-
-        def problems() -> list[str]:
-            return kernels.records.problems([entry.record for entry in kernels.living()])
-
-        server.add(Doctor(lambda: kernels.config, lambda: kernels.placer.autoscaling, lambda: relay.address, problems))
+        state = functools.partial(kernels.records.check, kernels.registry.records)
+        server.add(Doctor(lambda: kernels.config, lambda: kernels.placer.autoscaling, lambda: relay.address, state))
         server.add(Idleness(server.housekeeper))
         return server
 

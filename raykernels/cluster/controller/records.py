@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+from collections.abc import Mapping
 
 import msgspec
 
@@ -12,6 +13,7 @@ from ...model import State
 from ...net.retry import Backoff
 from ...net.tasks import TaskGroup, within
 from ...policy.registry import Record
+from ...wire.health import Check
 from ..store import Store
 
 log = logging.getLogger(__name__)
@@ -104,12 +106,15 @@ class Records:
             if found.get(part) != size
         }
 
-    def problems(self, living: list[Record]) -> list[str]:
-        """Sentences for the doctor."""
-        found = [self._write_problem] if self._write_problem else []
-        found += self.damaged.values()
-        for record in living:
+    def check(self, records: Mapping[str, Record]) -> Check | None:
+        """The doctor's verdict on `state_dir`, if anything is or was wrong there."""
+        failures = [self._write_problem] if self._write_problem else []
+        failures += [damage for kernel, damage in self.damaged.items() if kernel not in records]
+        for record in records.values():
             if record.state == State.hibernated and (damage := self.snapshot_damage(record)):
                 name = f"{record.info.namespace}/{record.info.name}"
-                found.append(f"The snapshot of the kernel {name} is damaged: {'; '.join(damage.values())}.")
-        return found
+                failures.append(f"The snapshot of the kernel {name} is damaged: {'; '.join(damage.values())}.")
+        mended = [f"{damage} It was rebuilt." for kernel, damage in self.damaged.items() if kernel in records]
+        return (
+            Check("state", "fail" if failures else "warn", " ".join(failures + mended)) if failures or mended else None
+        )

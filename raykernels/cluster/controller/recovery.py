@@ -102,9 +102,8 @@ def _why_dead(kernels: Kernels, record: Record, actor: Handle | None, status: St
 def _add(kernels: Kernels, record: Record, actor: Handle | None, status: Status | None) -> None:
     if record.state == State.pending:
         return kernels.records.forget(record.id)  # its client asks again
-    if record.id in kernels.records.damaged:
-        record.tell(time.time(), f"{kernels.records.damaged[record.id]} It has been written anew.")
-        kernels.records.damaged[record.id] += " It has been written anew, and the kernel is not affected."
+    if damage := kernels.records.damaged.get(record.id):
+        record.tell(time.time(), f"{damage} It was rebuilt.")
     if record.state != State.dead and (reason := _why_dead(kernels, record, actor, status)):
         log.info("The kernel %s is dead: %s", record.id, reason)
         record.die(reason, time.time())

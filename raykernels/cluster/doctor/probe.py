@@ -55,10 +55,10 @@ class Doctor:
         config: Callable[[], Config],
         autoscaling: Callable[[], bool],
         relay: Callable[[], str | None] = lambda: None,
-        state_problems: Callable[[], list[str]] = list,
+        check_state: Callable[[], Check | None] = lambda: None,
     ) -> None:
-        """`relay` gives the `host:port` that kernel actors dial, and `state_problems` what is wrong in state_dir."""
-        self._state_problems = state_problems
+        """`relay` gives the `host:port` that kernel actors dial, and `check_state` what is wrong in state_dir."""
+        self._check_state = check_state
         self._config = config
         self._autoscaling = autoscaling
         self._relay = relay
@@ -84,8 +84,8 @@ class Doctor:
                 Check("scratch", *health.judge_scratch(nodes, self._autoscaling())),
                 Check("isolation", *health.judge_isolation(nodes, config.isolation)),
             ]
-        if problems := self._state_problems():
-            checks.append(Check("state", "fail", " ".join(problems)))
+        if state := self._check_state():
+            checks.append(state)
         address = await asyncio.to_thread(store.dashboard_address)
         dashboard = address and f"http://{address}"
         checks += [

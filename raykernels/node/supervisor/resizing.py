@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from ...errors import InvalidRequest, RayKernelsError
 from ...net.rpc import Remote
 from ...net.tasks import TaskGroup
+from ...policy import reasons
 from ...wire.ops import CancelResize, Resize, ResizeKernel
 from .cells import Cells
 from .clients import Clients
@@ -64,7 +65,7 @@ class OwnResize:
             await asking
             self._clients.notice(f"Resized to {self._wanted}.")
         except RayKernelsError as error:
-            text = f"The kernel was not resized, and goes on as it was. {str(error).replace('force=True', '--force')}"
+            text = f"The kernel was not resized, and goes on as it was. {reasons.as_flags(str(error))}"
             if self._cancelled is self.pending or not self._cells.refuse_next("NotResized", text):
                 self._clients.notice(text)
         finally:
