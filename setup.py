@@ -16,6 +16,7 @@ extras["test"] = [
     *(package for packages in extras.values() for package in packages),
     "bash_kernel",
     "configurable-http-proxy",
+    "grimp",
     "hypothesis",
     "ipywidgets",
     "jupyter_kernel_test",

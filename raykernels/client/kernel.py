@@ -203,7 +203,7 @@ class Kernel:
 
     @property
     def actor(self) -> Any | None:
-        """Needs this process to be connected to the kernel's cluster with `ray.init()`."""
+        """Ray's handle to the kernel's actor. This process must have joined that cluster with `ray.init()`."""
         if (name := self.actor_name) is None:
             return None
         if not clusters.ray_is_initialised():
@@ -267,7 +267,7 @@ class _Run:
         self.started = self._idle = False
 
     def follow(self, deadline: float | None) -> bool:
-        """Whether the cell ended before the deadline."""
+        """Read the cell's messages until it ends or the deadline passes, and return whether it has ended."""
         while self._reply is None or not self._idle:
             try:
                 message = self.conversation.next(None if deadline is None else deadline - time.monotonic())

@@ -63,7 +63,7 @@ _task = _definition()
 
 
 class Placeholder:
-    """Resources on the caller's node, from the moment `granted` returns True until `release`."""
+    """Holds resources on the caller's node, from the moment `granted` returns True until `release`."""
 
     def __init__(self, resources: Resources, entries: int) -> None:
         self.resources = resources

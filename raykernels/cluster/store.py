@@ -36,7 +36,7 @@ class Secrets(Struct, frozen=True):
 
 
 def claim_state_dir(config: Config) -> Path:
-    """A state folder that no other running Ray cluster on this machine uses."""
+    """Choose and mark a state folder that no other running Ray cluster on this machine uses."""
     raylet = psutil.Process(int(os.environ.get("RAY_RAYLET_PID") or os.getppid()))
     ours = f"{raylet.pid} {_started(raylet.pid)}"
     numbered = (paths.home() / "state" / str(number) for number in itertools.count(1))

@@ -142,7 +142,7 @@ class Served(Bridge):
             socket.close(1001, "The gateway no longer serves this kernel.")
 
     def set_slow(self, socket: Socket, slow: bool) -> None:
-        """Output waits on the node, rather than in the gateway's memory."""
+        """Note whether a websocket is behind. While any is, output waits on the node, not in the gateway's memory."""
         if slow != (socket in self._slow_sockets):
             self._slow_sockets.add(socket) if slow else self._slow_sockets.remove(socket)
             self.link.set_backpressure(bool(self._slow_sockets))

@@ -51,7 +51,7 @@ def run(notebook: Notebook, line: str, cell: str | None) -> Any:
     except CellError:
         raise
     except RayKernelsError as error:
-        text = str(error).replace("force=True", "--force") if isinstance(error, StateLoss) else str(error)
+        text = reasons.as_flags(str(error)) if isinstance(error, StateLoss) else str(error)
         raise UsageError(text) from None
 
 
@@ -213,10 +213,7 @@ def resize(notebook: Notebook, name: str | None, force: bool, **values: Any) -> 
     if not wanted and not selector:
         raise InvalidRequest("Say what to change, as in `%raykernel resize --gpus 1`.")
     if mirror := notebook.find(name):
-        try:
-            report = mirror.kernel.resize(wanted, label_selector=selector, force=force)
-        except StateLoss as error:
-            raise StateLoss(reasons.as_flags(str(error)), error.skipped) from None
+        report = mirror.kernel.resize(wanted, label_selector=selector, force=force)
         if report.moved:
             mirror.close_widgets()
         show(display.report_text(report), display.report_html(report))

@@ -26,7 +26,7 @@ _BROKEN = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED | zmq.EVENT_CONNECT_RETRIED
 
 
 class ConnectionLost(ClusterUnreachable):
-    """Dialling again may work."""
+    """The connection to the relay failed or was lost, and dialling again may work."""
 
 
 class Transport(Protocol):

@@ -48,7 +48,7 @@ class AsyncSocket:
         self._schedule()
 
     def send(self, parts: Sequence[Part]) -> None:
-        """Raises zmq.ZMQError if the message cannot be queued."""
+        """Queue a message without blocking, or raise `zmq.ZMQError`."""
         try:
             last = len(parts) - 1
             for index, part in enumerate(parts):

@@ -116,7 +116,7 @@ def covers(have: Mapping[str, float], want: Mapping[str, float]) -> bool:
 
 
 def check_feasible(request: Request, nodes: Iterable[Shape], growth: Sequence[Shape] | None) -> None:
-    """`growth` is what the autoscaler may add, or None if that cannot be known."""
+    """Raise unless some node could hold the request. `growth` is what the autoscaler may add, or None if unknown."""
     if growth is None:
         return
     want, selector = request.resources, request.label_selector

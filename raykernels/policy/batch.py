@@ -41,7 +41,7 @@ class Worker(Struct, frozen=True, kw_only=True):
     grouped: bool = False
     """Its resources are a placement group's, and go back to that."""
     wish: str | None = None
-    """Its RAYKERNELS_PREEMPT."""
+    """The value of RAYKERNELS_PREEMPT in its environment."""
     turn: int = 0
     """Tells one task from the next in the same process."""
     age: float = 0
@@ -89,7 +89,7 @@ def describe(settings: Preemption) -> str:
 
 
 class Demand(Struct, frozen=True):
-    """Over a short time, in cores: what a kernel was granted, ran on, and waited for."""
+    """How many cores a kernel was granted, ran on and waited for, over a short time."""
 
     granted: float
     ran: float
@@ -107,7 +107,7 @@ class Demand(Struct, frozen=True):
 
 
 def starved(now: Demand, before: Demand) -> bool:
-    """A small shortfall has to last, since Ray's own daemons cause brief ones."""
+    """Whether a kernel waits too much for a CPU. A small shortfall must last, as Ray's daemons cause brief ones."""
     return now.missed > 0.25 or min(now.missed, before.missed) > 0.07
 
 
@@ -132,7 +132,7 @@ class Easing:
         self._eased_at = self._resting_until = float("-inf")
 
     def surplus(self, paused: int, idle_cores: float, now: float) -> int:
-        """How many may go on, while no kernel starves."""
+        """How many paused workers may be continued, given that no kernel waits for a CPU."""
         count = 0 if now < self._resting_until else max(0, min(paused - 1, int(idle_cores + 0.5)))
         self._eased_at = now if count else self._eased_at
         return count
@@ -143,7 +143,7 @@ class Easing:
 
 
 class Rotation:
-    """Takes turns, so that no worker is paused again before the others have been."""
+    """Orders the workers to be paused, so that no worker is paused again before the others have been."""
 
     def __init__(self) -> None:
         self._last: dict[int, int] = {}

@@ -37,7 +37,7 @@ def _floor(config: Config, profile: Profile | None = None) -> Isolation:
 
 
 def profiles(grant: Grant, config: Config) -> list[str]:
-    """Those that the holder may use. The first is their default."""
+    """The profiles that a credential's user may use. The first is their default."""
     if grant.profiles is not None:
         return [name for name in grant.profiles if name in config.profiles]
     common = config.users.profiles
@@ -50,7 +50,7 @@ def profiles(grant: Grant, config: Config) -> list[str]:
 
 
 def needs_profile(grant: Grant, config: Config) -> bool:
-    """Only on a cluster that has no profiles does a holder ask for plain resources."""
+    """Whether a credential's user must name a profile. They need not if the cluster has none."""
     return bool(config.profiles) or grant.profiles is not None or config.users.profiles is not None
 
 
@@ -63,7 +63,7 @@ def _check_profile(name: str | None, grant: Grant, config: Config) -> None:
 
 
 def resolve(asked: Request, grant: Grant, config: Config) -> Request:
-    """`admission.resolve` for a holder."""
+    """Complete a request as `admission.resolve` does, within what the credential allows."""
     for name in ("runtime_env", "preload", "label_selector"):
         if getattr(asked, name):
             raise AccessDenied(
@@ -89,7 +89,7 @@ def resolve(asked: Request, grant: Grant, config: Config) -> Request:
 
 
 def resized(old: Request, changes: Resources, selector: dict[str, str] | None, grant: Grant, config: Config) -> Request:
-    """`admission.resized` for a holder."""
+    """Resize a request as `admission.resized` does, within what the credential allows."""
     _check_profile(old.profile, grant, config)
     if selector not in (None, old.label_selector):
         raise AccessDenied("A user's credential does not allow a label_selector of one's own. Leave it out.")
@@ -122,7 +122,7 @@ def _check_resources(request: Request, had: Resources, config: Config) -> None:
 
 
 def check_entry(request: Request, grant: Grant, config: Config) -> None:
-    """Whether the holder may run code in a kernel of their namespace. The administrator may have started it."""
+    """Raise unless the user may run code in this kernel of their namespace, which an administrator may have made."""
     if profile := config.profiles.get(request.profile or ""):
         _check_profile(request.profile, grant, config)
     floor = _floor(config, profile)

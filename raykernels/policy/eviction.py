@@ -95,7 +95,7 @@ def _holes(workers: Iterable[Worker], free: Resources) -> dict[int, float]:
 
 
 def _choices(allowed: Sequence[Worker], holes: dict[int, float], wanted: float) -> list[_Choice]:
-    """Each worker alone, but for those that must go together to leave `wanted` of one device."""
+    """The sets of workers that could be killed: each alone, or together if they share a GPU that must be freed."""
     choices = []
     for device, hole in holes.items() if wanted else ():
         sharers = [worker for worker in allowed if device in worker.gpus]
@@ -115,7 +115,7 @@ def _choices(allowed: Sequence[Worker], holes: dict[int, float], wanted: float) 
 
 
 def _fewest(short: Resources, choices: Sequence[_Choice]) -> list[_Choice] | None:
-    """Greedy: whichever covers most of what is still short, for each worker killed."""
+    """Choose victims greedily: each time, those that free the most of what is lacking for each worker killed."""
     chosen: list[_Choice] = []
     left = sorted(choices, key=lambda choice: max(victim.age for victim in choice.victims))
 

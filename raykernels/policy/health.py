@@ -117,7 +117,7 @@ def _store_findings(node: NodeShm) -> Iterator[Finding]:
 
 
 def on_disk(node: NodeShm) -> str:
-    """The size, the consequence and the fix, for a store that is not in memory."""
+    """Describe an object store that is not in memory: its size, the consequence and the fix."""
     capacity = node.capacity or 0
     if node.shm_size is None or node.shm_free is None:
         cause, fix = "Ray found no room in /dev/shm", _enlarge_shm(node)
@@ -290,7 +290,7 @@ def _minor(version: str) -> str:
 
 
 def _grouped(pairs: Iterable[tuple[str | None, str]]) -> dict[str, list[str]]:
-    """The nodes that have each text. Those with none are left out."""
+    """Group the nodes by what is to be said of them. A node with nothing to say is left out."""
     groups: dict[str, list[str]] = {}
     for text, label in pairs:
         if text:

@@ -136,7 +136,7 @@ class ListProfiles(Op[dict[str, str]], frozen=True):
 
 
 class BlobSize(Op[int | None], frozen=True):
-    """Blobs are files in the service's state: `packages/NAME` and `snapshots/NAME`."""
+    """Returns the size of a file in state_dir, such as `packages/NAME` or `snapshots/NAME`, or None if it is absent."""
 
     wire_name = "BlobSize"
     name: str
@@ -167,7 +167,7 @@ class Launch(Op[KernelInfo], frozen=True):
     env: dict[str, str] = {}
     cwd: str | None = None
     moved: bool = False
-    """The kernel has come from another node, where `cwd` may have existed alone."""
+    """Whether the kernel has come from another node. `cwd` may then not exist on this one."""
 
 
 class Restart(Op[KernelInfo], frozen=True):

@@ -18,7 +18,7 @@ class Principal(Struct, frozen=True):
     namespace: str | None = None
     """The only namespace that the caller may touch."""
     grant: Grant | None = None
-    """Set if it holds only a credential: a user's, or without a namespace a gateway's."""
+    """Set if the caller has only a credential. That is a user's if there is a namespace, and otherwise a gateway's."""
 
 
 SERVICE = Principal(service=True)

@@ -29,7 +29,7 @@ PING_EVERY = 10
 
 class Listener(Protocol):
     def on_info(self, info: KernelInfo) -> None:
-        """What the controller says of the kernel, whenever we have no stream to it."""
+        """Called with what the controller says of the kernel, whenever the link has no stream to it."""
 
     def on_attached(self, *, new_actor: bool, forgotten: bool) -> None: ...
     def on_delivery(self, delivery: Delivery) -> None: ...

@@ -63,7 +63,7 @@ class ActorTransport:
             return not self._closed
 
         for step in (self._carry, collect):
-            threading.Thread(target=run, args=[step], name="raykernels-carrier", daemon=True).start()
+            threading.Thread(target=run, args=[step], name="raykernels-transport", daemon=True).start()
 
     def _carry(self, relay: Any) -> bool:
         # One call at a time keeps the order; what piles up meanwhile goes together.

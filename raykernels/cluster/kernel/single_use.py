@@ -13,7 +13,7 @@ from ..private.drain import drain
 
 
 async def take_node(assignment: Assignment) -> None:
-    """Once its actor, template and reservation are there, and before any of its code runs."""
+    """Close the node to other work. Call this once the kernel has its actor and resources, before its code runs."""
     await asyncio.to_thread(
         isolation.describe, assignment.config.sandbox
     )  # no node is spent on a kernel that cannot start

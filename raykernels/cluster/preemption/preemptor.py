@@ -258,7 +258,7 @@ class Preemptor(actors.Served):
         )
 
     def _continue(self, count: int) -> None:
-        """The workers that were paused last."""
+        """Continue the `count` workers that were paused last."""
         for _ in range(count):
             for pause in self._paused.popitem()[1]:
                 pause.end()

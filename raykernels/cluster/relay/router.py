@@ -32,7 +32,7 @@ REVOKED = Refused("This credential has been revoked, or has expired. Ask the ope
 class Peer:
     key: object
     send: Callable[[Part], bool]
-    """False if the peer has gone, or has stopped reading."""
+    """Sends the peer a frame, and returns False if it has gone or has stopped reading."""
     principal: Principal
     welcomed: bool = False
     actor: str | None = None

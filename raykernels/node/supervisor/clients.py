@@ -131,7 +131,7 @@ class Clients:
         await blobs.upload(self, name, file, actor=self._name)
 
     def silence(self, client: str) -> float:
-        """For how long we could have heard from `client`, and have not."""
+        """For how many seconds `client` has been silent. Time in which it could not have reached us does not count."""
         if not self.connected.is_set() or not self._accepting:
             return 0
         heard = known.heard if (known := self._clients.get(client)) else 0

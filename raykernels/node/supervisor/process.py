@@ -81,7 +81,7 @@ class PrewarmedSlot:
         self.take(None)
 
     def take(self, template: str | None) -> Process | None:
-        """The prewarmed kernel, if it is of that template. Any other is ended."""
+        """Take the prewarmed kernel if it is of that template. One of another template is ended."""
         prewarmed, self._prewarmed = self._prewarmed, None
         if prewarmed and prewarmed.template != template:
             prewarmed.kill()
@@ -110,7 +110,7 @@ class Process:
         self._writer: asyncio.StreamWriter | None = None
         self._server: asyncio.Server | None = None
         self.exited: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        """Why it ended. By then its whole tree is gone."""
+        """Resolves to why the process ended, once it and all its descendants are gone."""
         self.ready = Ready()
         self.info: dict[str, Any] = {}
         """The content of its kernel_info_reply."""
@@ -125,7 +125,7 @@ class Process:
         inside: Dispatcher,
         limits: Callable[[], Limits],
     ) -> None:
-        """Returns once the kernel answers."""
+        """Claim a kernel from the template, and return once it answers."""
         self._wanted = True
         try:
             prewarmed = await self._connecting if self._connecting else None

@@ -12,7 +12,7 @@ _FILE = 16 * 2**20
 
 
 class DiskSpill:
-    """The files have no names, so the system frees them however we end."""
+    """Keeps a journal's blocks in temporary files. Those have no names, so the system frees them however we end."""
 
     def __init__(self) -> None:
         self._places: dict[int, tuple[IO[bytes], int, int]] = {}
