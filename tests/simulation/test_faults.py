@@ -4,6 +4,7 @@ import asyncio
 import errno
 import functools
 import inspect
+from unittest import mock
 
 import pytest
 from simulated.client import ENDPOINT, Client
@@ -14,6 +15,7 @@ from raykernels import InvalidRequest, KernelDied, RayKernelsError, State
 from raykernels.client.bridge.link import Link
 from raykernels.client.discovery import relay
 from raykernels.wire import ops
+from raykernels.wire.session import Channel
 
 
 def simulated(story):
@@ -132,12 +134,14 @@ async def test_a_resize_that_its_caller_gives_up_does_not_happen_later(world, cl
 
 @pytest.mark.parametrize("pause", [0, 5])
 @simulated
-async def test_the_cell_after_a_refused_resize_fails_once_with_the_reason(world, client, pause):
+async def test_the_cells_after_a_refused_resize_fail_once_with_the_reason(world, client, pause):
     world.disk_error = errno.ENOSPC
     await client.execute(resize={"GPU": 1})
     await asyncio.sleep(pause)
-    cell = await client.execute(stop_on_error=True)
-    assert cell.name not in world.runs
+    cell = client.send(stop_on_error=True)
+    await asyncio.sleep(0.1)
+    await client.execute(stop_on_error=True)
+    assert world.runs == ["client-0", "client-1"]
     assert cell.replies[0]["ename"] == "NotResized"
     assert "could not store" in cell.replies[0]["evalue"]
     assert (await client.execute(stop_on_error=True)).ok
@@ -248,3 +252,46 @@ async def test_a_client_that_attaches_to_a_pending_kernel_can_close_it(world, cl
     await closer.close()
     with pytest.raises(KernelDied, match="it was closed"):
         await starting
+
+
+@simulated
+async def test_a_refusal_is_forgotten_once_the_kernel_has_been_resized(world, client):
+    world.disk_error = errno.ENOSPC
+    await client.execute(resize={"GPU": 1})
+    await world.until(lambda: world.notices, 5, "it is not refused")
+    await client.resize({"CPU": 2})
+    assert (await client.execute(stop_on_error=True)).ok
+
+
+@simulated
+async def test_a_cancelled_resize_stays_cancelled_under_the_next_controller(world, client):
+    await take_the_gpu(world)
+    await client.execute(resize={"GPU": 1})
+    await asyncio.sleep(2)
+    await client.interrupt()
+    while not world.kernels.entries[client.bridge.info.id].cancelled_resizes:
+        await asyncio.sleep(0.001)
+    await kill_controller(world)
+    assert (await asyncio.wait_for(client.execute(stop_on_error=True), 10)).ok
+
+
+@simulated
+async def test_what_cannot_be_stored_about_a_hibernated_kernel_is_undone_or_said(world, client):
+    await client.hibernate()
+    world.disk_error = errno.EROFS
+    with pytest.raises(InvalidRequest, match="could not store"):
+        await client.resize({"CPU": 2})
+    assert (await client.bridge.describe()).resources == {"CPU": 1}
+    await client.close()
+    assert "its snapshot could not be deleted yet" in world.notices[-1]
+
+
+@simulated
+async def test_a_file_call_of_a_closing_client_ends_when_the_kernel_hibernates(world, client):
+    async def close():
+        await relay.call(ENDPOINT, ops.HibernateKernel(client.bridge.info.id))
+        with pytest.raises(KernelDied, match="has hibernated"):
+            await client.bridge.remote(Channel.FILES).call(ops.Describe())
+
+    client.bridge._workdir = mock.AsyncMock(close=close, pause=mock.Mock())
+    await asyncio.wait_for(client.close(), 10)

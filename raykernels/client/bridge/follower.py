@@ -11,7 +11,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ... import logs
-from ...errors import KernelDied, KernelNotFound, RayKernelsError
+from ...errors import InvalidRequest, KernelDied, KernelNotFound, RayKernelsError
 from ...model import KernelInfo, Request, State
 from ...net.retry import Backoff
 from ...net.rpc import Remote
@@ -205,7 +205,8 @@ class Follower:
                 if self.info.created != created:  # otherwise it had only been out of reach, and is as it was
                     return
             elif self.phase == Phase.HIBERNATED and self.request:
-                await self.link.ask(ops.StopKernel(self.info.id, "it was restarted while hibernated"))
+                with logs.ignoring("have the snapshot deleted", InvalidRequest):
+                    await self.link.ask(ops.StopKernel(self.info.id, "it was restarted while hibernated"))
                 self.on_gone(KernelDied("The kernel was restarted."))
             elif self.phase != Phase.READY:
                 await self._settle()
@@ -288,6 +289,8 @@ class Follower:
             with logs.ignoring("find the kernel that is to be stopped", KernelNotFound):
                 self.info = await limited(limit, self.link.ask(op, timeout))
             exit_watcher.release(self.info.id)
+        except InvalidRequest as error:
+            self.notice(str(error))
         except (RayKernelsError, asyncio.TimeoutError) as error:
             if not self.error and not self.owned:  # one that we own ends by itself, after its grace
                 self.notice(f"The kernel {self.info.name!r} may still be running. {error}")
@@ -309,6 +312,8 @@ class Follower:
     # What the link tells us.
 
     def on_info(self, info: KernelInfo) -> None:
+        if info.state == State.hibernated:
+            self.link.fail_calls(Moved("The kernel has hibernated."))
         if self._leaving or self.error:
             return
         news = info.reason != self.info.reason
@@ -317,7 +322,6 @@ class Follower:
             exit_watcher.watch(self.link.endpoint, info.id, self.link.client)
         if info.state == State.hibernated:
             self._enter(Phase.HIBERNATED, "the controller says so")
-            self.link.fail_calls(Moved("The kernel has hibernated."))
             if self.link.unacknowledged(Channel.SHELL) or self.traffic.awaits_replies:
                 self._wake()  # a cell that is in its snapshot waits through a failed waking too
         if news and info.reason and info.state == State.pending:

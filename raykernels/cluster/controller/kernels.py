@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from ... import logs
 from ...config import Config, Quota
-from ...errors import KernelDied, RayKernelsError
+from ...errors import InvalidRequest, KernelDied, RayKernelsError
 from ...model import KernelInfo, Request, State
 from ...net.rpc import ActorDied
 from ...net.tasks import TaskGroup, limited
@@ -281,6 +281,14 @@ class Kernels:
                     return
             if entry.actor is actor:  # otherwise the kernel has moved meanwhile
                 break
+        asleep = entry.actor is None and entry.record.state == State.hibernated
         self.mark_dead(entry, op.reason)
-        with logs.ignoring(f"record the end of the kernel {entry.id}", RayKernelsError):
+        try:
             await self.records.flush(entry.id)
+        except InvalidRequest as error:
+            log.warning("The end of the kernel %s could not be recorded: %s", entry.id, error)
+            if asleep and self.records.snapshot_sizes(entry.id):
+                raise InvalidRequest(
+                    f"The kernel is stopped, but its snapshot could not be deleted yet. {error} If the controller "
+                    "restarts before then, the kernel is hibernated again."
+                ) from None

@@ -193,8 +193,13 @@ class Moves:
         if entry.phase == Phase.HIBERNATED:
             kernels.registry.charge(record, larger, kernels.config.quota(record.request))
             kernels.charge(entry)
+            before = {name: getattr(record.request, name) for name in changes}
             await kernels.amend(entry, story, **changes)
-            await kernels.records.flush(entry.id)
+            try:
+                await kernels.records.flush(entry.id)
+            except InvalidRequest:
+                await kernels.amend(entry, "That could not be stored, and was undone.", **before)
+                raise
             return Report()
         async with self._changing(entry, Phase.RESIZING, f"it is to have {format_resources(new.resources)}") as actor:
             assert actor

@@ -132,6 +132,7 @@ class Allocation:
                 return False
             self.size = size
             await self.reservation.shrink(size)
+        self._cells.refuse_next(None)  # an earlier refusal is out of date
         self._cells.release()
         self._reporter.report()
         return True

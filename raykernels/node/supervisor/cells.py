@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from ...wire.session import Channel
 from .clients import Clients, Pending
 from .process import Process
 
+SENT_TOGETHER = 0.5
+"""Cells that arrive within this many seconds of the first count as one Run All."""
 _ACTIVITY = CELLS | {"comm_msg", "complete_request", "inspect_request", "debug_request"}
 
 
@@ -26,6 +29,17 @@ class _Open:
     message: Message
     started: bool = False
     interrupted: bool = False
+
+
+def _is_cell(message: Message) -> bool:
+    return jupyter.header_of(message[HEADER]).msg_type in CELLS
+
+
+def _stops_on_error(message: Message) -> bool:
+    if jupyter.header_of(message[HEADER]).msg_type != "execute_request":
+        return False
+    content = jupyter.loads(message[CONTENT])
+    return bool(content.get("stop_on_error", True) and not content.get("silent"))
 
 
 class Gate(Protocol):
@@ -54,6 +68,7 @@ class Cells:
         """Why cells wait. It is shown under the first of them."""
         self._explained: tuple[str, str] | None = None
         self._refusal: tuple[str, str] | None = None
+        self._collecting = False
         self.history = History()
         self.active_at = self.idle_since = time.time()
         """When a user last did something; and when they or the kernel's background work did."""
@@ -128,39 +143,44 @@ class Cells:
             message[HEADER] = jupyter.dumps({**jupyter.loads(message[HEADER]), "subshell_id": None})
         if channel != Channel.SHELL and process and self._open:
             process.send(channel, client, message)  # the cell may be waiting for this
-        elif not (process and self._gate.serving) or (header.msg_type in CELLS and not self._gate.admit_cell()):
+        elif not (process and self._gate.serving) or (header.msg_type in CELLS and not self._admit(message, header)):
             self.pending.append((channel, client, message))
         elif header.msg_type == "kernel_info_request" and channel == Channel.SHELL and self._busy_for_others(client):
             self._introduce(process, client, message)
-        elif header.msg_type != "execute_request" or not self._refused(channel, client, message):
+        else:
             if header.msg_type in CELLS and channel == Channel.SHELL:
                 self._open[header.msg_id] = self._unanswered[header.msg_id] = _Open(client, message)
                 self._clients.announce([])
                 self.on_busy()
             process.send(channel, client, message)
 
-    def refuse_next(self, ename: str, evalue: str) -> bool:
-        """Fail the next cell in place of running it, if it asks to stop on errors, as a notebook's cells do.
+    def _admit(self, message: Message, header: jupyter.Header) -> bool:
+        return not self._collects_refused(message, header) and self._gate.admit_cell()
 
-        The cells that already wait behind it fail too. Returns whether there were any such cells.
+    def refuse_next(self, error: tuple[str, str] | None) -> bool:
+        """Give the next cell this error in place of running it, if it asks to stop on errors, as a notebook's cells do.
+
+        The cells that were sent together with it fail too. Returns whether such a cell is already waiting.
         """
-        self._refusal = ename, f"{evalue} This cell did not run. Run it again to go on all the same."
-        waited = len(self.pending)
-        for message in list(self.pending):
-            if _stops_on_error(message[2]):
-                self.pending.remove(message)
-                self._fail(*message, *self._refusal)
-        if len(self.pending) < waited:
-            self._refusal = None
-        return self._refusal is None
+        self._refusal = error
+        return next((_stops_on_error(message) for _, _, message in self.pending if _is_cell(message)), False)
 
-    def _refused(self, channel: Channel, client: str, message: Message) -> bool:
-        if self._refusal is None or jupyter.loads(message[CONTENT]).get("silent"):
-            return False
-        refusal, self._refusal = self._refusal, None
-        if refused := _stops_on_error(message):
-            self._fail(channel, client, message, *refusal)
-        return refused
+    def _collects_refused(self, message: Message, header: jupyter.Header) -> bool:
+        """Whether this cell must wait to be refused. Nothing marks the end of a Run All, so that takes a moment."""
+        if self._refusal and not self._collecting and header.msg_type == "execute_request":
+            if _stops_on_error(message):
+                self._collecting = True
+                asyncio.get_running_loop().call_later(SENT_TOGETHER, self._refuse_pending)
+            elif not jupyter.loads(message[CONTENT]).get("silent"):
+                self._refusal = None
+        return self._collecting
+
+    def _refuse_pending(self) -> None:
+        if self._refusal:
+            self.fail_pending(*self._refusal, _stops_on_error)
+        self._refusal = None
+        self._collecting = False
+        self.release()
 
     def from_kernel(self, channel: Channel, client: str, message: Message) -> None:
         msg_type = jupyter.header_of(message[HEADER]).msg_type
@@ -216,18 +236,15 @@ class Cells:
         if self._gate.process and (self._gate.serving or self._open):  # a save or a restore is not interrupted
             self._gate.process.interrupt()
 
-    def fail_pending(self, ename: str, evalue: str) -> None:
+    def fail_pending(self, ename: str, evalue: str, which: Callable[[Message], bool] = _is_cell) -> None:
         """Answer each pending cell with this error."""
-        cells = [message for message in self.pending if _is_cell(message[2])]
-        self.pending = [message for message in self.pending if not _is_cell(message[2])]
-        for cell in cells:
-            self._fail(*cell, ename, evalue)
-
-    def _fail(self, channel: Channel, client: str, request: Message, ename: str, evalue: str) -> None:
-        outputs, reply = self._author.failure(request, ename, evalue)
-        for output in outputs:
-            self._clients.publish(output)
-        self._clients.send(channel, client, reply, after_output=True)
+        failing = [pending for pending in self.pending if which(pending[2])]
+        self.pending = [pending for pending in self.pending if not which(pending[2])]
+        for channel, client, request in failing:
+            outputs, reply = self._author.failure(request, ename, evalue)
+            for output in outputs:
+                self._clients.publish(output)
+            self._clients.send(channel, client, reply, after_output=True)
         self.changes.notify()
 
     def marked_history(self, mark: str) -> list[Cell]:
@@ -276,14 +293,3 @@ class Cells:
 
 def _id(message: Message) -> str:
     return jupyter.header_of(message[HEADER]).msg_id
-
-
-def _is_cell(message: Message) -> bool:
-    return jupyter.header_of(message[HEADER]).msg_type in CELLS
-
-
-def _stops_on_error(message: Message) -> bool:
-    if jupyter.header_of(message[HEADER]).msg_type != "execute_request":
-        return False
-    content = jupyter.loads(message[CONTENT])
-    return bool(content.get("stop_on_error", True) and not content.get("silent"))

@@ -8,6 +8,7 @@ import uuid
 from msgspec.structs import replace
 
 from ...errors import InvalidRequest, RayKernelsError
+from ...net.retry import Backoff
 from ...net.rpc import Remote
 from ...net.tasks import TaskGroup
 from ...policy import reasons
@@ -50,7 +51,14 @@ class OwnResize:
     def cancel(self) -> None:
         self._cancelled = self.pending
         if self._asked:
-            self._tasks.spawn(self._controller.call(CancelResize(self._id, self._asked.token)))
+            self._tasks.spawn(self._cancel(self._asked))
+
+    async def _cancel(self, op: ResizeKernel) -> None:
+        """Keep saying it, since a controller's successor is asked for the resize again and has not heard this."""
+        backoff = Backoff("cancel the resize", 1, 1)
+        while self._asked is op:
+            await self._controller.call(CancelResize(self._id, op.token))
+            await backoff.wait("it has not ended yet")
 
     async def _resize(self) -> None:
         try:
@@ -66,7 +74,8 @@ class OwnResize:
             self._clients.notice(f"Resized to {self._wanted}.")
         except RayKernelsError as error:
             text = f"The kernel was not resized, and goes on as it was. {reasons.as_flags(str(error))}"
-            if self._cancelled is self.pending or not self._cells.refuse_next("NotResized", text):
+            refusal = "NotResized", f"{text} This cell did not run. Run it again to go on all the same."
+            if self._cancelled is self.pending or not self._cells.refuse_next(refusal):
                 self._clients.notice(text)
         finally:
             self.pending = self._asked = self._cancelled = None
