@@ -8,8 +8,10 @@ import uuid
 from msgspec.structs import replace
 
 from ...errors import InvalidRequest, RayKernelsError
+from ...net.retry import Backoff
 from ...net.rpc import Remote
 from ...net.tasks import TaskGroup
+from ...policy import reasons
 from ...wire.ops import CancelResize, Resize, ResizeKernel
 from .cells import Cells
 from .clients import Clients
@@ -49,7 +51,14 @@ class OwnResize:
     def cancel(self) -> None:
         self._cancelled = self.pending
         if self._asked:
-            self._tasks.spawn(self._controller.call(CancelResize(self._id, self._asked.token)))
+            self._tasks.spawn(self._cancel(self._asked))
+
+    async def _cancel(self, op: ResizeKernel) -> None:
+        """Keep saying it, since a controller's successor is asked for the resize again and has not heard this."""
+        backoff = Backoff("cancel the resize", 1, 1)
+        while self._asked is op:
+            await self._controller.call(CancelResize(self._id, op.token))
+            await backoff.wait("it has not ended yet")
 
     async def _resize(self) -> None:
         try:
@@ -64,8 +73,9 @@ class OwnResize:
             await asking
             self._clients.notice(f"Resized to {self._wanted}.", good=True)
         except RayKernelsError as error:
-            text = f"The kernel was not resized, and goes on as it was. {str(error).replace('force=True', '--force')}"
-            if self._cancelled is self.pending or not self._cells.refuse_next("NotResized", text):
+            text = f"The kernel was not resized, and goes on as it was. {reasons.as_flags(str(error))}"
+            refusal = "NotResized", f"{text} This cell did not run. Run it again to go on all the same."
+            if self._cancelled is self.pending or not self._cells.refuse_next(refusal):
                 self._clients.notice(text)
         finally:
             self.pending = self._asked = self._cancelled = None
