@@ -40,7 +40,8 @@ _MAX_NAMED = 20
 """How many files `skipped` names one by one."""
 _CLOCK_LAG = 20 * 10**6
 """Files get their times from a clock that may be this many nanoseconds behind."""
-_NOT_THE_KERNELS = (MIRRORS, ".packages")
+_NOT_THE_KERNELS = (MIRRORS, ".packages", ".cache/pip", ".cache/uv")
+"""Other mirrors, and installed packages, which follow a kernel in their own way. Scratch is a sandbox's HOME."""
 
 Area = Literal["scratch", "tmp"]
 

@@ -119,18 +119,14 @@ class Mirror:
     async def fetch(self) -> None:
         """Fetch all that the kernel has written so far."""
         if self._rules and not self._closing:
-            await self._while_moving(
-                self._tasks.spawn(self._pull_now(thorough=False, insist=False)), CLOSE_STALL, CLOSE_MOST
-            )
+            await self._while_moving(self._start_pull(insist=False, thorough=False), CLOSE_STALL, CLOSE_MOST)
 
     async def flush(self) -> str | None:
         """Make both sides agree, also on files that are open. Return why they do not, if they do not."""
         for thorough in (True, False):  # keeping both versions of a file makes another one to copy
             moved = await self._while_moving(self._start_push(self._notices.tell, thorough), STALL)
             if moved and self._rules and not self._closing:
-                moved = await self._while_moving(
-                    self._tasks.spawn(self._pull_now(insist=True, thorough=thorough)), STALL
-                )
+                moved = await self._while_moving(self._start_pull(insist=True, thorough=thorough), STALL)
             if not moved:
                 return f"files have not moved for {format_duration(STALL)}"
             if self._rules is None or self._closing:
@@ -170,6 +166,13 @@ class Mirror:
         self._pushes.add(task)
         task.add_done_callback(self._pushes.discard)
         return task
+
+    def _start_pull(self, *, insist: bool, thorough: bool) -> asyncio.Task[None]:
+        async def pull() -> None:
+            with self._surviving():
+                await self._puller.pull(insist=insist, thorough=thorough)
+
+        return self._tasks.spawn(pull())
 
     async def _send_changes(self, report: Report) -> None:
         if self._reconciler.failed and time.monotonic() - self._retried > RETRY:
@@ -358,10 +361,6 @@ class Mirror:
                 return await puller.unwatch()
             if self._closing:
                 puller.hurry.set()
-
-    async def _pull_now(self, *, insist: bool, thorough: bool) -> None:
-        with self._surviving():
-            await self._puller.pull(insist=insist, thorough=thorough)
 
 
 def _within(inner: Path, folder: Path) -> str | None:

@@ -20,8 +20,8 @@ _EXPECTED = (sync.HIDDEN, sync.OWN_RULES, sync.ENVIRONMENT)
 def unfetched(kernel: str, root: str) -> str:
     """Return where the last files of a kernel are, if they may not have come back, and how to get them."""
     return (
-        f"Some of what the kernel {kernel} wrote may not have come back. It stays on its node, in {root}. The next "
-        f"kernel there for the same folder fetches it, and so does `{_cp(f'{kernel}:{root}', 'recovered')}`."
+        f"Some of what the kernel {kernel} wrote may not have come back. It stays on its node, in {root}. "
+        f"To fetch it: `{_cp(f'{kernel}:{root}', 'recovered')}`."
     )
 
 

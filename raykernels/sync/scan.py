@@ -7,6 +7,7 @@ import errno
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from ..errors import RayKernelsError
 from ..wire.files import FOLDER, OTHER, Stamp
 from . import rules as sync
 from .folder import Folder, Inside, printable
@@ -219,6 +220,8 @@ class Scan:
                     # Sending what an unreadable file was meant to hold back would be worse than not sending.
                     if error.errno not in (errno.ENOENT, errno.ELOOP):
                         raise
+                if name == sync.OWN_RULES and "\0" in texts.get(prefix + name, ""):
+                    raise RayKernelsError(f"{prefix}{name} is not UTF-8 text; it may be UTF-16. Save it as UTF-8.")
             self._same_rules &= texts.get(prefix + name) == self._before.rules.texts.get(prefix + name)
         return names
 

@@ -160,6 +160,12 @@ def test_a_notebook_uses_the_project_around_it(blind, folder, starter, capfd):
     assert (project / "models/m.pkl").read_text() == "rawraw"
     assert "Sending data/raw.csv" in capfd.readouterr().err
 
+    (project / "data/vast.bin").touch()
+    os.truncate(project / "data/vast.bin", 4 * 2**30)
+    with pytest.raises(raykernels.ExecutionTimeout):
+        kernel.execute("open('../data/vast.bin')", timeout=0.5)
+    assert value(kernel, "[name for name in os.listdir('../da' + 'ta') if name[0] != '.']") == ["raw.csv"]
+
     error = kernel.execute("open('vsc.rehto/atad/..'[::-1])").error
     assert "was not sent: in .gitignore" in error.evalue
     assert "was not sent: in .gitignore" in error.traceback[-1]
@@ -186,6 +192,17 @@ def test_what_a_kernel_writes_as_it_crashes_or_is_stopped_from_elsewhere_comes_b
     kernel.execute("import atexit, pathlib; atexit.register(pathlib.Path('exit.txt').write_text, 'x')")
     assert "may not have come back" not in cli("stop", "ending", env=blind.env).stderr
     assert (folder / "exit.txt").read_text() == "x"
+
+
+def test_a_kernel_keeps_its_files_between_a_node_that_has_the_folder_and_one_that_does_not(blind, folder, starter):
+    if not blind.has_small:
+        pytest.skip("needs a node that sees the folder")
+    kernel = starter(workdir=folder, cluster=blind.address, label_selector={"name": "small"})
+    assert value(kernel, "import os\nos.getcwd()") == str(folder)
+    for node in ("head", "small"):
+        kernel.resize(label_selector={"name": node})
+        (folder / "data.csv").write_text(node)
+        assert value(kernel, "open('data' + '.csv').read()") == node
 
 
 def test_ignored_outputs_are_named_outlast_the_kernel_and_move_by_cp(blind, start_in, folder, capfd):

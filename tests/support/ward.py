@@ -37,7 +37,8 @@ def build(stack, projects, scratch):
     cluster = stack.enter_context(RayCluster(cpus=CPUS, env=env, prefix=prefix))
     cluster.add_node("disk", CPUS, prefix=prefix, arguments=[f"--plasma-directory={disk}"])
     # Ray falls back to its temporary folder, so that has to be a disk.
-    if blind and mounts.holding(cluster.folder).filesystem != "tmpfs":
+    cluster.has_small = blind and mounts.holding(cluster.folder).filesystem != "tmpfs"
+    if cluster.has_small:
         prefix = [*UNSHARE, "sh", "-c", SHRINK, "sh"]
         cluster.add_node("small", 1, prefix=prefix, env={"KUBERNETES_SERVICE_HOST": "127.0.0.1"})
     cluster.blind, cluster.projects = blind, projects

@@ -12,7 +12,7 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +56,7 @@ class _Job:
 
     def __init__(self, workdir: Path) -> None:
         self._root = Path(os.path.normpath(workdir / os.environ.get(PROJECT_VARIABLE, ".")))
-        self._cwd = self._inside(os.getcwd()) or self._inside(str(workdir)) or "."
+        self._cwd = self._inside(".") or self._inside(str(workdir)) or "."
         self._paths = self._import_paths()
         scope = Scope("" if self._cwd == "." else self._cwd)
         self._index = Index(Folder(self._root), Policy(Limits(total=2**62)), scope)
@@ -99,15 +99,24 @@ class _Job:
         for path in sorted(set(self._import_paths()) - {*self._paths, *self._told}):
             self._told.add(path)
             _say(f"{path}/ joined sys.path after ray.init(), so Ray tasks lack the modules in it. {_AGAIN}")
+        with contextlib.suppress(Exception):  # Ray's own errors say more when its head is out of reach
+            for text in self._take_reports():
+                if text not in self._told:
+                    self._told.add(text)
+                    _say(text)
+
+    def _take_reports(self) -> Iterator[str]:
+        """Yield what workers have left to be told. The general warning sorts before the names of files."""
         store, prefix = ray_worker.store(), self._name.encode()
         for key in sorted(store._internal_kv_list(prefix, namespace=ray_worker.NAMESPACE), reverse=True):
             store._internal_kv_del(key, namespace=ray_worker.NAMESPACE)
-            if (text := key.removeprefix(prefix).decode()) not in self._told:
-                self._told.add(text)
-                _say(text)
+            yield key.removeprefix(prefix).decode()
 
     def _inside(self, path: str) -> str | None:
-        found = Path(os.path.abspath(path))
+        try:
+            found = Path(os.path.abspath(path))
+        except FileNotFoundError:  # the working directory has been deleted
+            return None
         return found.relative_to(self._root).as_posix() if found.is_relative_to(self._root) else None
 
     def _import_paths(self) -> list[str]:

@@ -3,6 +3,7 @@
 import pytest
 
 from raykernels.errors import InvalidRequest
+from raykernels.jupyter import kernelspec, options
 from raykernels.sync.project import Project, resolve
 
 
@@ -46,6 +47,15 @@ def test_without_a_workdir_the_kernel_works_in_the_current_folder_or_the_root(no
 def test_a_project_must_be_a_folder(notebooks, project):
     with pytest.raises(InvalidRequest, match="must be a folder"):
         resolve(notebooks, project)
+
+
+@pytest.mark.parametrize("given", [None, ".."])
+def test_a_new_kernelspec_finds_the_project_from_anywhere(notebooks, monkeypatch, given):
+    (notebooks.parent / ".git").mkdir()
+    monkeypatch.chdir(notebooks)
+    argv = kernelspec.build("ray", {"project": given})["argv"]
+    monkeypatch.chdir("/")
+    assert resolve(notebooks, options.parse_launch(argv)["project"]).root == notebooks.parent
 
 
 def test_the_workdir_must_lie_in_the_project(notebooks):

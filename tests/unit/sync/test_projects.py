@@ -100,6 +100,15 @@ async def test_dotfiles_and_what_our_rules_exclude_are_never_sent(world):
     assert tree(there).keys() == SENT | {"data/raw.csv", "data/more.csv"}
 
 
+@pytest.mark.parametrize(("encoding", "sent"), [("utf-8-sig", {"a"}), ("utf-16", set())])
+@on_a_loop
+async def test_our_rules_hold_however_they_were_saved(world, encoding, sent):
+    put(world.folder, {".raykernelsignore": "secret\r\n".encode(encoding), "secret": "", "a": ""})
+    _, there, _ = await world.kernel()
+    assert tree(there).keys() == sent
+    assert world.told("Save it as UTF-8") == (encoding == "utf-16")
+
+
 @on_a_loop
 async def test_a_named_file_may_be_large_or_lie_in_a_crowded_folder_up_to_a_limit(world, monkeypatch):
     for name, limit in (("FILE_SIZE", "10"), ("FILES", "20"), ("NAMED", "100")):
