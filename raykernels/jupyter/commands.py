@@ -15,6 +15,7 @@ from IPython.core.error import UsageError
 from .. import compat, display  # noqa: F401  (a running process of release 0.1 imports this file late)
 from ..errors import CellError, InvalidRequest, RayKernelsError, StateLoss
 from ..node.inkernel import own
+from ..policy import reasons
 from ..units import format_resources
 from ..wire import ops
 from .notebook import Notebook, show
@@ -50,7 +51,7 @@ def run(notebook: Notebook, line: str, cell: str | None) -> Any:
     except CellError:
         raise
     except RayKernelsError as error:
-        text = str(error).replace("force=True", "--force") if isinstance(error, StateLoss) else str(error)
+        text = reasons.as_flags(str(error)) if isinstance(error, StateLoss) else str(error)
         raise UsageError(text) from None
 
 
