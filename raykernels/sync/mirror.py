@@ -199,8 +199,9 @@ class Mirror:
             await asyncio.sleep(pause)
             pause = min(1.5 * pause, 30)
             if total := self._size_of(self._outgoing):
-                sent = format_size(min(self._reconciler.sent, total))
-                report(f"Sent {sent} of {format_size(total)}. The cell runs next; interrupt it to stop waiting.")
+                sent = min(self._reconciler.sent, total)
+                state = f"Sent {format_size(sent)} of" if sent else "Finding what the node lacks of"
+                report(f"{state} {format_size(total)}. The cell runs next; interrupt it to stop waiting.")
 
     def _size_of(self, paths: Iterable[str]) -> int:
         sizes = {path: stamp.size for path in paths if (stamp := self._index.stamps.get(path))}
