@@ -288,10 +288,10 @@ async def test_what_cannot_be_stored_about_a_hibernated_kernel_is_undone_or_said
 
 @simulated
 async def test_a_file_call_of_a_closing_client_ends_when_the_kernel_hibernates(world, client):
-    async def close():
+    async def fetch():
         await relay.call(ENDPOINT, ops.HibernateKernel(client.bridge.info.id))
         with pytest.raises(KernelDied, match="has hibernated"):
             await client.bridge.remote(Channel.FILES).call(ops.Describe())
 
-    client.bridge._workdir = mock.AsyncMock(close=close, pause=mock.Mock())
+    client.bridge._workdir = mock.Mock(fetch=fetch, close=mock.AsyncMock())
     await asyncio.wait_for(client.close(), 10)
