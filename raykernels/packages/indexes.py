@@ -47,7 +47,7 @@ _KEYS = {
     "exclude-newer": "UV_EXCLUDE_NEWER",
 }
 _LOGIN = re.compile(r"UV_INDEX_\w+_(USERNAME|PASSWORD)")
-_SECRET_IN_URL = re.compile(r"(?<=://)(?!git@)[^/\s]*@|(?<=\S)\?[^\s#,\"]*=[^\s#,\"]*")
+_SECRET_IN_URL = re.compile(r"(?<=://)(?!git@)[^/\s]*@|(?<=\S)\?[^\s#,'\"]*=[^\s#,'\"]*")
 
 
 def is_setting(option: str) -> bool:

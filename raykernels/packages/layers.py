@@ -91,7 +91,8 @@ class Builder:
             return None
         node = self._node()
         public = indexes.without_secrets(spec)
-        content = replace(public, label="", sources=())
+        # A new password needs no new build, but a URL's query may also say which file is meant.
+        content = replace(public, label="", sources=()), [line.partition("?")[2] for line in spec.requirements]
         name = f"{node}-{digest_of(content)}"
         if frozen.layers.built.startswith(node) and self._has(frozen.layers.built, frozen.versions):
             name = frozen.layers.built

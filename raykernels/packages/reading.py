@@ -22,7 +22,8 @@ Choice = str | tuple[str, ...]
 """`"auto"`, a file's path, or requirements."""
 
 _LISTS = (".txt", ".in", ".pip")
-_FILES = (*_LISTS, ".lock", ".toml", ".yml", ".yaml", ".cfg", "setup.py", "Pipfile")
+_OTHERS = (".lock", ".toml", ".yml", "environment.yaml", "setup.cfg", "setup.py", "Pipfile")
+"""Other files that list packages. Not every `.yaml` is one: ruamel.yaml is a package."""
 _ARCHIVES = (".whl", ".tar.gz", ".zip")
 _OPTION = re.compile(r"(?:--([\w-]+)|-(\w))[\s=]*(.*)")
 _SHORT = {"r": "requirement", "c": "constraint", "e": "editable", "i": "index-url", "f": "find-links"}
@@ -37,7 +38,7 @@ def check(given: object) -> Choice | None:
     if isinstance(given, os.PathLike):
         return os.path.abspath(os.path.expanduser(given))
     if isinstance(given, str):
-        names_file = given.endswith(_FILES) or (os.path.isfile(given) and not given.endswith(_ARCHIVES))
+        names_file = given.endswith(_LISTS + _OTHERS) or (os.path.isfile(given) and not given.endswith(_ARCHIVES))
         return given if given == AUTO or (names_file and not given.startswith("-")) else check([given])
     lines = list(given) if isinstance(given, Iterable) and not isinstance(given, Mapping | bytes) else [None]
     if not all(isinstance(line, str | os.PathLike) for line in lines):
@@ -89,7 +90,7 @@ def read(choice: Choice, project: Project, environ: Mapping[str, str], *, mirror
         reader.add_lock(file)
     elif file.name == PYPROJECT:
         reader.add_pyproject(file)
-    elif file.name.endswith(_FILES) and not file.name.endswith(_LISTS) and not file.name.startswith("requirements"):
+    elif file.name.endswith(_OTHERS) and not file.name.startswith("requirements"):
         raise InvalidRequest(
             f"packages cannot read {file.name}. Name a uv.lock, a pyproject.toml or a requirements file, or export one."
         )

@@ -95,6 +95,10 @@ def test_a_wrong_argument_is_named(read, tmp_path, given, message):
         read(given)
 
 
+def test_a_lone_requirement_is_not_taken_for_a_file(read):
+    assert read("ruamel.yaml").spec.requirements == ("ruamel.yaml",)
+
+
 def test_auto_takes_the_first_file_that_lists_packages(read, tmp_path):
     assert read("auto") is None
     write(tmp_path / "requirements.txt", "alpha")
