@@ -248,7 +248,7 @@ def run(pipe: socket.socket, folder: Path, preload: Sequence[str], *, forked: bo
     app.shell.run_cell("0", silent=True)
     app.shell.display_formatter.format(0)
     gc.freeze()
-    shutdown = Shutdown()
+    shutdown = Shutdown(preloaded=bool(preload))
     if forked:
         app.serve_until(pipe)
         claim = protocol.receive(pipe)

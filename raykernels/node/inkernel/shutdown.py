@@ -11,47 +11,63 @@ import contextlib
 import ctypes
 import gc
 import io
+import itertools
+import os
 import sys
 import threading
 import weakref
-from typing import NoReturn
+from types import ModuleType
+from typing import Any, NoReturn
 
 
 class Shutdown:
     """Make this before any of the user's code runs. What is loaded by then is left as it is."""
 
-    def __init__(self) -> None:
-        self._modules = set(sys.modules)
+    def __init__(self, *, preloaded: bool) -> None:
+        self._preloaded = preloaded
+        self._last_module = next(reversed(sys.modules))  # a set of them all would copy the template's pages
         self._attributes = {module: set(vars(module)) for module in (sys, builtins)}
 
     def exit(self) -> NoReturn:
         threading._shutdown()  # type: ignore[attr-defined]  # waits for threads and executors
         atexit._run_exitfuncs()
         _flush_files()
-        self._finalise_modules()
-        # C libraries such as HDF5 close their files in exit handlers. PyDLL keeps the GIL, so no daemon thread runs.
-        ctypes.PyDLL(None).exit(0)
-        raise AssertionError
+        later = list(itertools.takewhile(lambda name: name != self._last_module, reversed(sys.modules)))
+        native = self._preloaded or any(map(_is_native, later))
+        libc = ctypes.PyDLL(None)  # which keeps the GIL, so that no daemon thread runs meanwhile
+        self._finalise(later)
+        if native:  # C libraries such as HDF5 close their files in exit handlers, which take 6 ms even without them
+            libc.exit(0)
+        libc.fflush(None)
+        os._exit(0)
 
-    def _finalise_modules(self) -> None:
+    def _finalise(self, names: list[str]) -> None:
         """As Python does: first drop the modules, so that most objects go while their globals are whole."""
         threading.excepthook = lambda arguments: None  # a daemon thread may trip over a module that has gone
         for module, before in self._attributes.items():
             for name in vars(module).keys() - before:
                 delattr(module, name)
-        later = [name for name in sys.modules if name not in self._modules]
-        survivors = [weakref.ref(sys.modules[name]) for name in later if isinstance(sys.modules[name], type(sys))]
-        for name in later:
+        # An entry may also be another name for a module that stays, as os.path is.
+        survivors = [weakref.ref(sys.modules[name]) for name in names if _variables(name).get("__name__") == name]
+        for name in names:
             del sys.modules[name]
         gc.collect()
-        kept = set(map(id, sys.modules.values()))
-        for reference in reversed(survivors):
-            survivor = reference()
-            if survivor is not None and id(survivor) not in kept:
-                variables = object.__getattribute__(survivor, "__dict__")  # which does not wake a lazy module
+        for reference in survivors:
+            if (survivor := reference()) is not None:
+                variables = object.__getattribute__(survivor, "__dict__")
                 for name in [name for name in reversed(variables) if name != "__builtins__"]:
                     variables[name] = None
         gc.collect()
+
+
+def _variables(name: str) -> dict[str, Any]:
+    """Return an imported module's variables, without waking a lazy one."""
+    module = sys.modules[name]
+    return object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
+
+
+def _is_native(name: str) -> bool:
+    return str(_variables(name).get("__file__")).endswith(".so")
 
 
 def _flush_files() -> None:

@@ -10,8 +10,6 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import uv
-
 from .. import environment
 from ..protocol import SandboxSpec
 
@@ -35,6 +33,8 @@ _FOR_GPUS = ("/sys/bus/pci", "/sys/devices/pci*", "/sys/module/nvidia*")
 
 def readable(spec: SandboxSpec) -> list[Path]:
     """Return the paths that a sandbox may read: the system's, this Python's, and those that the operator lists."""
+    import uv  # here, so that kernels do not inherit it from their template
+
     patterns = [*_SYSTEM, *(f"/etc/{name}" for name in _ETC), *(_FOR_GPUS if spec.gpus else ())]
     ours = [sys.prefix, sys.base_prefix, os.path.realpath(sys.executable), str(Path(__file__).parents[2]), *sys.path]
     ours.append(uv.find_uv_bin())
