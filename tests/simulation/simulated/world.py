@@ -211,6 +211,9 @@ class Backend:
     def free_resources(self):
         return {name: dict(free) for name, free in self.world.free().items()}
 
+    def compose(self, wanted):
+        return wanted
+
     def survey(self):
         free = self.free_resources()
         return [Node(name, size, {"name": name}, name, free=free[name]) for name, size in self.world.nodes.items()], []
