@@ -16,6 +16,8 @@ extras["test"] = [
     *(package for packages in extras.values() for package in packages),
     "bash_kernel",
     "configurable-http-proxy",
+    "dask",
+    "duckdb",
     "grimp",
     "hypothesis",
     "ipywidgets",
@@ -24,11 +26,17 @@ extras["test"] = [
     "pandas",
     "papermill",
     "playwright",
+    "plotly",
+    "polars",
     "pyarrow",
     "pytest",
     "pytest-timeout",
     "pytest-xdist",
+    "scikit-learn",
+    "seaborn",
+    "torch==2.13.0",  # The Makefile tries its CPU build first.
     "tqdm",
+    "xarray",
 ]
 extras["lint"] = ["import-linter", "mypy", "ruff", "types-psutil", "types-PyYAML"]
 

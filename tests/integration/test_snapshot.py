@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 import stat
 import textwrap
 from types import SimpleNamespace
 
 import pytest
-from local_kernel import LocalKernel
+from local_kernel import with_agent
 from support import value
 
 from raykernels import StateLoss
-
-INSTALL = "__import__('raykernels.node.inkernel.agent').node.inkernel.agent.install(get_ipython().kernel)"
 
 CELLS = [
     """
@@ -86,12 +83,6 @@ CELLS = [
 ]
 
 
-@contextlib.contextmanager
-def fresh(folder, **env):
-    with contextlib.closing(LocalKernel(folder, INSTALL, env)) as kernel:
-        yield kernel
-
-
 @pytest.fixture(scope="module")
 def moved(tmp_path_factory):
     """A day's work, saved in one kernel and restored in another that has a different, empty folder and grant."""
@@ -103,13 +94,19 @@ def moved(tmp_path_factory):
     (root / "b/tools").mkdir(parents=True)
     (root / "b/tools/sums.py").write_text("total = 'new'\n")
     path = root / "snapshot"
-    with fresh(root / "a", DOOMED="1", OMP_NUM_THREADS="1", SECRET="hunter2", PATH="/old:/usr/bin") as before:
+    with with_agent(root / "a", DOOMED="1", OMP_NUM_THREADS="1", SECRET="hunter2", PATH="/old:/usr/bin") as before:
         for cell in CELLS:
             before.run(textwrap.dedent(cell))
         report = before.request("save", path=str(path), max_size=2**30, force=False)
-    assert (report["status"], report["skipped"], report["written"]) == ("ok", {}, True)
-    with fresh(root / "b", DOOMED="1", OMP_NUM_THREADS="2", CUDA_VISIBLE_DEVICES="", PATH="/new:/usr/bin") as after:
-        assert after.request("restore", path=str(path)) == {"status": "ok", "skipped": {}}
+    assert (report["status"], report["skipped"], report["doubts"], report["written"]) == ("ok", {}, {}, True)
+    with with_agent(
+        root / "b", DOOMED="1", OMP_NUM_THREADS="2", CUDA_VISIBLE_DEVICES="", PATH="/new:/usr/bin"
+    ) as after:
+        assert after.request("restore", path=str(path)) == {
+            "status": "ok",
+            "skipped": {},
+            "doubts": {"tools/sums.py": "it was edited meanwhile, and the new version has been imported"},
+        }
         first, _ = after.execute("last = _")
         yield SimpleNamespace(kernel=after, report=report, path=path, count=first["execution_count"])
 
@@ -140,7 +137,8 @@ def moved(tmp_path_factory):
         "assert pd.options.display.max_rows == 7 and plt.rcParams['lines.linewidth'] == 9",
         "assert np.get_printoptions()['precision'] == 2",
         "assert any(f[0] == 'error' and f[1] and f[1].pattern == 'mine' for f in warnings.filters)",
-        "assert last is items and Out[6] is items and _6 is items and 5 not in Out and In[6] == 'items'",
+        "assert last is items and Out[6] is items and _6 is items and In[6] == 'items'",
+        "assert 'generator' in repr(Out[5]) and 'lost' in repr(_5)",
     ],
 )
 def test_what_survives(moved, check):
@@ -171,7 +169,7 @@ def test_the_file_is_private_holds_no_start_secret_and_stores_shared_memory_once
 
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
-    with fresh(tmp_path_factory.mktemp("kernel")) as kernel:
+    with with_agent(tmp_path_factory.mktemp("kernel")) as kernel:
         yield kernel
 
 
@@ -200,50 +198,74 @@ def wake(kernel, path):
     return report["skipped"]
 
 
-@pytest.mark.parametrize(
-    ("code", "reason"),
-    [
-        ("__import__('threading').Lock()", "cannot be pickled"),
-        ("(x for x in 'ab')", "generator"),
-        ("{'deep': [open('/dev/null')]}", "open file"),
-        ("open('/dev/null', 'wb')", "open file"),
-        ("__import__('socket').socket()", "socket"),
-        ("__import__('numpy').memmap('mapped', mode='w+', shape=10)", "memory-mapped"),
-        ("__import__('functools').reduce(lambda a, _: [a], range(100_000), [])", "recursion"),
-        ("(lambda f: lambda: f)(open('/dev/null'))", "open file"),
-    ],
-)
-def test_what_would_be_lost_is_named_and_nothing_is_written(kernel, path, code, reason):
-    kernel.run(f"good = 1; bad = {code}; same = bad")
-    report = save(kernel, path)
-    assert not report["written"] and set(report["skipped"]) == {"bad", "same"}
-    assert reason in report["skipped"]["bad"]
+REFUSED = {
+    "(x for x in 'ab')": "generator that has not finished",
+    "{'deep': [os.fdopen(os.pipe()[1], 'w')]}": "open pipe",
+    "tempfile.TemporaryFile()": "has been deleted",
+    "socket.socket()": "open socket",
+    "(lambda f: lambda: f)(socket.socket())": "open socket",
+    "hashlib.md5()": "cannot be pickled",
+    "np.memmap('mapped', mode='c')": "copy-on-write",
+    "functools.reduce(lambda a, _: [a], range(100_000), [])": "recursion",
+    "sqlite3.connect(':memory:').execute('begin').connection": "open transaction",
+    "sqlite3.connect(':memory:').execute('values (1), (2)')": "not been fetched",
+    "Unloadable()": "ZeroDivisionError",
+}
+
+
+@pytest.fixture(scope="module")
+def refusal(shared, tmp_path_factory):
+    """One save of all that is refused, each made in a cell of its own. Gives the report and the first cell's number."""
+    shared.run("import functools, hashlib, os, socket, sqlite3, tempfile, numpy as np; open('mapped', 'w').write('x')")
+    reply, _ = shared.execute("class Unloadable:\n    def __reduce__(self): return divmod, (1, 0)")
+    for number, code in enumerate(REFUSED):
+        shared.run(f"good = 1; bad{number} = {code}; same{number} = bad{number}")
+    report = save(shared, tmp_path_factory.mktemp("refused") / "snapshot")
+    shared.run("%reset -f")
+    return report, reply["execution_count"] + 1
+
+
+def test_a_refusal_names_all_that_would_be_lost_and_nothing_is_written(refusal):
+    report, _ = refusal
+    assert not report["written"]
+    assert set(report["skipped"]) == {f"{name}{number}" for name in ("bad", "same") for number in range(len(REFUSED))}
+
+
+@pytest.mark.parametrize(("number", "reason"), list(enumerate(REFUSED.values())))
+def test_a_refusal_gives_the_reason_and_the_cell(refusal, number, reason):
+    report, first_cell = refusal
+    assert reason in report["skipped"][f"bad{number}"]
+    assert report["skipped"][f"bad{number}"].endswith(f"; made in cell {first_cell + number}")
 
 
 def test_with_force_a_bad_object_costs_only_itself(kernel, path):
     kernel.run(
         textwrap.dedent("""
-        import os, threading
+        import os
         class Thing:
             def __init__(self, part): self.part = part
-        class Fussy(Exception):
-            def __init__(self, a, b): super().__init__(a)
+        class Fussy:
+            def __reduce__(self): return Thing, ()
         class Fatal:
             def __reduce__(self): return os._exit, (3,)
         first = Thing([1])
-        locked = [first.part, Thing(threading.Lock()), [2]]
-        fussy = [Fussy(1, 2), [3]]
+        stream = (n for n in [1])
+        running = [first.part, Thing(stream), [2]]
+        fussy = [Fussy(), [3]]
         inner, also_fussy, fatal = fussy[1], Thing(fussy), Fatal()
         last = Thing(first.part)
-        def uses_locked(): return locked
+        def uses_stream(): return stream
         """)
     )
     report = save(kernel, path, force=True)
-    assert report["written"] and set(report["skipped"]) == {"locked", "fussy", "also_fussy", "fatal"}
-    assert "missing 1 required" in report["skipped"]["also_fussy"] and "status 3" in report["skipped"]["fatal"]
-    assert wake(kernel, path) == {}
-    kernel.run("assert last.part is first.part and type(last) is Thing and inner == [3] and 'fussy' not in globals()")
-    assert kernel.run("locked = 5; uses_locked()") == "5"
+    assert set(report["skipped"]) == {"stream", "running", "fussy", "also_fussy", "fatal"}
+    assert "missing 1 required" in report["skipped"]["also_fussy"]
+    assert "status 3" in report["skipped"]["fatal"]
+    assert set(wake(kernel, path)) == {"fussy", "also_fussy"}
+    kernel.run("assert last.part is first.part is running[0] and type(last) is Thing and inner is fussy[1]")
+    kernel.run("assert 'stream' not in globals() and 'fatal' not in globals()")
+    assert "lost when the kernel moved" in kernel.execute("next(running[1].part)")[0]["evalue"]
+    assert kernel.run("stream = 5; uses_stream()") == "5"
 
 
 def test_what_loads_only_in_this_process_would_be_lost(kernel, path):
@@ -251,9 +273,38 @@ def test_what_loads_only_in_this_process_would_be_lost(kernel, path):
     report = save(kernel, path)
     assert not report["written"] and set(report["skipped"]) == {"gone", "thing"}
     assert "No module named 'gone'" in report["skipped"]["thing"]
+    kernel.run("import sys; del sys.modules['gone']")
 
 
-def test_what_fails_only_on_the_new_node_costs_only_itself(kernel, path):
+def test_a_change_to_any_library_is_carried_or_is_in_doubt(kernel, path):
+    library = kernel.folder / "site-packages/unheard_of.py"
+    library.parent.mkdir()
+    library.write_text(
+        textwrap.dedent("""
+        import queue, threading
+        level, client, _cache, _jobs, _worker = 1, None, {}, queue.Queue(), None
+        def _serve():
+            while True: _jobs.get().set()
+        def ping():
+            global _worker
+            if _worker is None:
+                _worker = threading.Thread(target=_serve, daemon=True); _worker.start()
+            _jobs.put(answered := threading.Event())
+            return answered.wait(60)
+        """)
+    )
+    kernel.run("import socket, sys; sys.path.append('site-packages'); import unheard_of as lib; lib.ping()")
+    kernel.run("lib.level = 2; lib.client = socket.socket(); lib._cache['a'] = socket.socket()")
+    report = save(kernel, path)
+    assert report["written"]
+    assert report["doubts"] == {"unheard_of.client": "it has changed, and it is or holds an open socket"}
+    kernel.run("del sys.modules['unheard_of']")
+    wake(kernel, path)
+    assert kernel.run("print(lib.level, lib.client, lib._cache, lib.ping())") == "2 None {} True"
+    kernel.run("del sys.modules['unheard_of']")
+
+
+def test_what_fails_only_on_the_new_node_costs_only_itself_and_can_be_tried_again(kernel, path):
     kernel.run(
         textwrap.dedent("""
         import numpy as np
@@ -271,7 +322,12 @@ def test_what_fails_only_on_the_new_node_costs_only_itself(kernel, path):
     skipped = wake(kernel, path)
     assert set(skipped) == {"model", "weights", "again"} and "FileNotFoundError" in skipped["again"]
     kernel.run("assert later[1] is data and data.all() and not later[0].any() and len(words) == 3")
-    kernel.run("assert 'model' not in globals()")
+    kernel.run("assert model['data'] is data and again is model and 'weights' not in globals()")
+    retry = "from raykernels.node import snapshot; mended, failures = snapshot.retry(get_ipython()); print(sorted({}))"
+    assert kernel.run(retry.format("failures")) == "['again', 'model', 'weights']"
+    (kernel.folder / "device").touch()
+    assert kernel.run(retry.format("mended")) == "['again', 'model', 'weights']"
+    kernel.run("assert type(weights) is OnDevice and model['weights'] is weights")
 
 
 def test_the_trial_runs_no_finalizer_and_the_kernel_is_untouched(kernel, path):
@@ -310,24 +366,35 @@ def test_running_work_would_be_lost_and_helpers_would_not(kernel, path):
             done = threading.Event(); thread = threading.Thread(target=done.wait, name="mine"); thread.start()
             async def poll(): await asyncio.sleep(1000)
             task = asyncio.get_running_loop().create_task(poll(), name="poller")
+            in_library = asyncio.get_running_loop().create_task(asyncio.sleep(1000), name="sleeper")
             child = subprocess.Popen(["sleep", "1000"])
-            builtins.end = lambda: (done.set(), thread.join(), task.cancel(), child.kill(), child.wait(), pool) and None
+            def end():
+                done.set(), thread.join(), task.cancel(), in_library.cancel(), child.kill(), child.wait(), pool
+                del builtins.end
+            builtins.end = end
             return child.pid
         begin()
         """)
     )
-    assert set(save(kernel, path)["skipped"]) == {f"process {pid}", "thread mine", "task poller"}
+    skipped = save(kernel, path)["skipped"]
+    assert set(skipped) == {f"process {pid}", "thread mine", "task poller", "task sleeper"}
+    assert all(f"started in cell {kernel.run('len(In) - 1', store_history=False)}" in why for why in skipped.values())
     kernel.run("end()")
     assert save(kernel, path)["written"]
 
 
-def test_widgets_that_take_input_would_be_lost(kernel, path):
-    kernel.run("import ipywidgets as w; display(w.IntProgress()); slider = w.IntSlider()")
-    assert save(kernel, path)["skipped"] == {"slider": "it is or holds a live widget"}
-    kernel.run("del slider")
-    assert save(kernel, path)["skipped"] == {"live widgets": "IntSlider would stop responding"}
-    kernel.run("[x.close() for x in list(w.widgets.widget._instances.values()) if isinstance(x, w.IntSlider)];")
-    assert save(kernel, path)["written"]
+def test_a_widget_hears_the_notebook_after_a_wake(tmp_path):
+    snapshot = str(tmp_path / "snapshot")
+    with with_agent(tmp_path) as before:
+        _, messages = before.execute("import ipywidgets; seen = []; ipywidgets.interact(lambda n=1: seen.append(n));")
+        assert before.request("save", path=snapshot)["doubts"] == {}
+    opened = [message["content"] for message in messages if message["msg_type"] == "comm_open"]
+    [slider] = [comm["comm_id"] for comm in opened if comm["data"]["state"]["_model_name"] == "IntSliderModel"]
+    with with_agent(tmp_path) as after:
+        after.request("restore", path=snapshot)
+        dragged = {"comm_id": slider, "data": {"method": "update", "state": {"value": 3}}}
+        after.client.shell_channel.send(after.client.session.msg("comm_msg", dragged))
+        assert after.run("seen") == "[1, 3]"
 
 
 def test_a_full_disk_leaves_the_kernel_and_the_last_snapshot_as_they_were(kernel, path):
@@ -344,25 +411,38 @@ def test_a_full_disk_leaves_the_kernel_and_the_last_snapshot_as_they_were(kernel
 
 
 def test_a_large_array_is_never_copied(kernel, path):
-    kernel.run("import numpy as np, tracemalloc; array = np.ones(2**23); tracemalloc.start()")
-    peak = "import tracemalloc; print(tracemalloc.get_traced_memory()[1] / 2**26)"
+    kernel.run("import numpy as np, tracemalloc; array = np.ones(2**25); tracemalloc.start()")
+    peak = "import tracemalloc; print(tracemalloc.get_traced_memory()[1] / 2**28)"
     try:
-        assert save(kernel, path)["size"] > 2**26
+        assert save(kernel, path)["size"] > 2**28
         assert float(kernel.run(peak)) < 0.2
         wake(kernel, path)
         assert 1 < float(kernel.run(peak)) < 1.2
     finally:
         kernel.run("import tracemalloc; tracemalloc.stop()")
-    kernel.run("array += 1; assert array.sum() == 2**24")
+    kernel.run("array += 1; assert array.sum() == 2**26")
 
 
-def test_a_foreign_or_damaged_snapshot_is_refused(kernel, path):
+def test_a_foreign_or_damaged_snapshot_gives_no_wrong_value(kernel, path):
+    kernel.run("import numpy as np; text = 'x' * 50_000; numbers = np.full(50_000, 7, 'u1').repeat(2); sound = 1")
     assert save(kernel, path)["written"]
     whole = path.read_bytes()
-    for data, reason in [(whole.replace(b"snapshot 1", b"snapshot 9", 1), "snapshot 9"), (whole[:-20], "cut short")]:
+
+    def zeroed(content):
+        start = whole.index(content * 4096)
+        return whole[:start] + bytes(4096) + whole[start + 4096 :]
+
+    for data, reason in [
+        (whole.replace(b"snapshot 2", b"snapshot 9", 1), "snapshot 9"),
+        (whole[:-20], "cut short"),
+        (whole[:-100] + bytes(8) + whole[-92:], "index does not match"),
+        (zeroed(b"x"), "do not match their checksum"),
+    ]:
         path.write_bytes(data)
-        report = kernel.request("restore", path=str(path))
-        assert report["status"] == "error" and reason in report["evalue"]
+        assert reason in kernel.request("restore", path=str(path))["evalue"]
+    path.write_bytes(zeroed(b"\7"))
+    assert wake(kernel, path) == {"numbers": "its data in the snapshot is damaged"}
+    assert kernel.run("sound, 'numbers' in globals()") == "(1, False)"
 
 
 def test_a_gpu_counts_as_used_while_any_process_holds_its_device(kernel):
@@ -380,29 +460,32 @@ def test_an_unknown_request_is_answered(kernel):
     assert report["status"] == "error" and "'levitate'" in report["evalue"]
 
 
-def test_on_ray_references_and_orphans_would_be_lost_and_remote_definitions_survive(start):
+def test_on_ray_finished_references_and_the_job_survive_and_running_work_would_be_lost(start):
     kernel = start(num_cpus=0.1)
     pid = value(
         kernel,
         """
         import os, ray
-        ray.init(logging_level="ERROR")
+        ray.init(logging_level="ERROR", namespace="mine", runtime_env={"env_vars": {"GIVEN": "yes"}})
         @ray.remote(num_cpus=0)
-        def double(x): return 2 * x
+        def double(x): return 2 * x, os.environ["GIVEN"]
         @ray.remote(num_cpus=0)
         class Counter:
             def get(self): return 7
         refs, actor = {"nested": [double.remote(1)]}, Counter.remote()
         ray.get([*refs["nested"], actor.get.remote()])
+        pending = double.options(resources={"nowhere": 1}).remote(1)
         int(os.popen("setsid sleep 1000 >/dev/null & echo $!").read())
         """,
     )
     with pytest.raises(StateLoss) as loss:
         kernel.hibernate()
     assert loss.value.skipped == {
-        "refs": "it is or holds a Ray object reference",
-        "actor": "it is or holds a Ray actor handle",
-        f"process {pid}": "sleep is still running",
+        "pending": "it is or holds a Ray object reference that is not ready; made in cell 1",
+        "actor": "it is or holds a Ray actor handle; made in cell 1",
+        f"process {pid}": "sleep is still running; started in cell 1",
     }
-    assert {"double", "Counter"} <= set(kernel.hibernate(force=True).saved)
-    assert value(kernel, "a = Counter.remote()\nray.get([double.remote(2), a.get.remote()])") == [4, 7]
+    assert kernel.hibernate(force=True).doubts == {}
+    assert value(kernel, "ray.is_initialized() and ray.get_runtime_context().namespace") == "mine"
+    both = "a = Counter.remote()\nray.get([*refs['nested'], double.remote(2), a.get.remote()])"
+    assert value(kernel, both) == [(2, "yes"), (4, "yes"), 7]

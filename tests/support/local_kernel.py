@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import sys
@@ -54,6 +55,12 @@ class LocalKernel:
         if self.manager.has_kernel:
             self.manager.shutdown_kernel(now=True)
         self._private.cleanup()
+
+
+def with_agent(folder: Path, **env: str) -> contextlib.closing[LocalKernel]:
+    """A kernel that answers raykernels' requests, and is closed at the end of a `with` block."""
+    install = "__import__('raykernels.node.inkernel.agent').node.inkernel.agent.install(get_ipython().kernel)"
+    return contextlib.closing(LocalKernel(folder, install, env))
 
 
 def text_of(messages: list[dict]) -> str:

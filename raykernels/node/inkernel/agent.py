@@ -7,8 +7,6 @@ history or the execution count. Templates import this module, so the work is imp
 from __future__ import annotations
 
 import functools
-import os
-import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -34,7 +32,7 @@ def install(kernel: Any) -> None:
 class _Agent:
     def __init__(self, kernel: Any) -> None:
         self._kernel = kernel
-        self._baseline = Baseline(os.getcwd(), list(sys.path), dict(os.environ))
+        self._baseline = Baseline.now()
 
     def answer(self, stream: Any, ident: Any, message: Content) -> None:
         content = dict(message["content"])

@@ -1,128 +1,213 @@
-"""Pickling a whole namespace, so that it is the same namespace when it comes back.
+"""Pickling a whole kernel, so that it is the same kernel when it comes back.
 
 cloudpickle sends one object to another program: it gives a function a copy of its globals and turns an open file
-into a string. Here functions keep their live globals, and what cannot truly come back is refused.
+into a string. Here an object that belongs to a module is saved as a reference, functions keep their live globals,
+and a `Lost` takes the place of what cannot truly come back.
 """
 
 from __future__ import annotations
 
-import collections
-import contextlib
+import abc
+import enum
 import functools
+import gc
 import importlib
-import io
-import marshal
-import os
 import pickle
 import sys
 import types
-import weakref
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar
+from collections.abc import Callable, Hashable
+from typing import Any
 
 import cloudpickle
 
 from ...errors import RayKernelsError
 from ...units import format_size
 from ..inkernel.transfer import LARGE, explain
+from . import classes, exempt
+from .changes import Comparison
+from .graph import Path
+from .lost import Lost
+from .reducers import files, language
+from .reducers.base import (
+    REDUCERS,
+    Reducer,
+    Reduction,
+    Refused,
+    attributes_of,
+    is_installed,
+    is_native,
+    lineage,
+    module_of,
+    named,
+    qualified_name,
+    same,
+    set_state,
+)
 
-WIDGET = "a live widget"
-
-_TIED = {
-    ("ray", "ObjectRef"): "a Ray object reference",
-    ("ray", "ObjectRefGenerator"): "a Ray object reference",
-    ("ray", "ActorHandle"): "a Ray actor handle",
-    ("ray", "ClientActorHandle"): "a Ray actor handle",
-    ("ray", "PlacementGroup"): "a Ray placement group",
-    ("tempfile", "TemporaryDirectory"): "a temporary directory",
-    ("multiprocessing", "SharedMemory"): "shared memory",
-    ("multiprocessing", "_ConnectionBase"): "a pipe",
-    ("socket", "socket"): "a socket",
-    ("numpy", "memmap"): "a memory-mapped file",
-    ("ipywidgets", "Widget"): WIDGET,
-}
-_FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)
-_CACHED = type(functools.lru_cache(len))
 _FUNCTION_FIELDS = (*functools.WRAPPER_ASSIGNMENTS, "__defaults__", "__kwdefaults__", "__dict__")
 
 
-class Refused(RayKernelsError):
-    """An object must not be saved; the message is the reason."""
+class TooLarge(RayKernelsError):
+    """The snapshot has passed its limit."""
 
 
-class Pickler(cloudpickle.Pickler):
-    """Writes one value after another, sharing what they share. Large buffers are only noted, in `buffers`."""
+class Pickler(pickle.Pickler):
+    """Writes one value after another, sharing what they share.
 
-    memo: Any
+    Large buffers are only noted, in `buffers`. `refused` gives each object that was left out, and why, by its id.
+    """
 
     def __init__(
-        self,
-        write: Callable[[Any], object],
-        values: Iterable[Any],
-        limit: float | None = None,
-        reserved: int = 0,
-        broken: Mapping[int, str] | None = None,
+        self, write: Callable[[Any], object], comparison: Comparison, limit: float | None, reserved: int
     ) -> None:
         # The callbacks must not refer to the pickler: a cycle would keep every pickled object alive.
-        self._tally = tally = _Tally(write, limit, reserved)
-        super().__init__(tally, 5, tally.keep_inline)
+        tally = _Tally(write, limit, reserved)
+        super().__init__(tally, 5, buffer_callback=tally.keep_inline)
         self.buffers = tally.buffers
-        self._broken = broken or {}
-        self._views = _shared_views(values)
-        self._standard = _standard_objects()
-        # Dictionaries never reach `reducer_override`, so the namespace is entered as if it had been written already.
-        stand_in = _Namespace()
-        self.dump(stand_in)
-        memo = self.memo.copy()
-        namespace = vars(sys.modules["__main__"])
-        memo[id(namespace)] = memo.pop(id(stand_in))[0], namespace
-        self.memo = memo
+        self.refused: dict[int, tuple[Any, str]] = {}
+        self.kept_in_part: set[int] = set()
+        """The refused objects of which something is kept."""
+        self._comparison = comparison
+        self._owned = comparison.owned
+        self._references: dict[int, int] = {}
+        self._reducers: dict[int, tuple[type, Reducer | None]] = {}
+        self._modules: dict[int, Any] = {}
+
+    def paths(self) -> list[Path]:
+        """What each persistent id stands for."""
+        return [self._comparison.path(node) for node in self._references]
+
+    def persistent_id(self, obj: Any) -> int | None:
+        if id(obj) in self._owned:
+            return self._references.setdefault(self._owned[id(obj)], len(self._references))
+        return None
 
     def reducer_override(self, obj: Any) -> Any:
-        kind = type(obj)
-        if id(obj) in self._broken:
-            raise Refused(self._broken[id(obj)])
-        if id(obj) in self._standard:
-            return self._standard[id(obj)]
-        if id(obj) in self._views:
-            return _reduce_view(obj, self._views[id(obj)])
-        if (tie := _tie(kind)) and not _is_released(obj):
-            raise Refused(f"it is or holds {tie}")
-        if kind in _FILES:
-            if not obj.closed:
-                raise Refused("it is or holds an open file")
-            return _closed_file, (getattr(obj, "name", None), getattr(obj, "mode", "r"))
-        if kind is types.CodeType:  # cloudpickle drops the file's name, which leads a traceback to the cell.
-            return marshal.loads, (marshal.dumps(obj),)
-        if kind is _CACHED and obj.__module__ == "__main__":
-            return _cached, (obj.__wrapped__, obj.cache_parameters())
-        if kind is functools.cached_property:
-            return kind, (obj.func,), {"attrname": obj.attrname}
-        reduced = super().reducer_override(obj)
-        if kind is types.FunctionType and reduced is not NotImplemented:
-            return _reduce_function(obj) or reduced
-        return reduced
-
-
-def survey(
-    entries: Mapping[str, Any], limit: float | None = None, reserved: int = 0, broken: Mapping[int, str] | None = None
-) -> dict[str, str]:
-    """Why each entry that cannot be pickled cannot. Sizes are exact only if the answer is empty."""
-    failures = {}
-    pickler = None
-    for name, value in entries.items():
         try:
-            pickler = pickler or Pickler(id, entries.values(), limit, reserved, broken)
-            pickler.dump(value)
+            return self._reduce(obj)
+        except RecursionError:
+            raise
+        except Refused as refusal:
+            self.refused[id(obj)] = obj, str(refusal)
+            if refusal.instead:
+                self.kept_in_part.add(id(obj))
+            return refusal.instead or (Lost, (str(refusal),))
         except (Exception, SystemExit) as error:
-            failures[name] = str(error) if isinstance(error, Refused) else f"it cannot be pickled ({explain(error)})"
-            pickler = None  # It remembers objects that it did not finish.
-    return failures
+            if files.is_closed(obj):
+                return files.closed_object, (type(obj).__qualname__, repr(obj))
+            self.refused[id(obj)] = obj, f"it cannot be pickled ({explain(error)})"
+            return Lost, (self.refused[id(obj)][1],)
+
+    def _reduce(self, obj: Any) -> Any:
+        kind = type(obj)
+        if self._comparison.claim(obj):
+            return same, (obj,)  # which is now a reference
+        if kind is types.FunctionType:
+            return NotImplemented if self._is_importable(obj) else self._reduce_function(obj)
+        if issubclass(kind, type):
+            return NotImplemented if self._is_importable(obj) else classes.reduce_class(obj, self._abstract_bases)
+        if issubclass(kind, types.ModuleType):
+            return self._reduce_module(obj)
+        if issubclass(kind, enum.Enum) and id(kind) not in self._owned and not self._is_importable(kind):
+            return classes.reduce_member(obj)
+        if id(kind) not in self._reducers:
+            self._reducers[id(kind)] = kind, _reducer_of(kind)
+        reducer = self._reducers[id(kind)][1]
+        if reducer is language.cached_function and self._is_importable(obj):
+            return NotImplemented
+        return (reducer and reducer(obj)) or _reduce_instance(obj)
+
+    def _is_importable(self, definition: Any) -> bool:
+        """Whether to save by name a class or function that has no match. In a compared module, a cell put it there."""
+        module = module_of(definition)
+        if module == "__main__" or not named(definition):
+            return False
+        return module not in self._comparison.modules or (isinstance(definition, type) and is_native(definition))
+
+    def _reduce_function(self, function: types.FunctionType) -> Reduction:
+        home = function.__globals__
+        if id(home) not in self._owned and "__spec__" in home:  # of a module that is not in `sys.modules`
+            if id(home) not in self._modules:
+                holders = (one for one in gc.get_referrers(home) if isinstance(one, types.ModuleType))
+                self._modules[id(home)] = next(holders, home)
+            home = self._modules[id(home)]
+        fields = {name: getattr(function, name) for name in _FUNCTION_FIELDS if hasattr(function, name)}
+        return _function, (function.__code__, home, function.__closure__), (fields, {}), None, None, _fill_function
+
+    def _reduce_module(self, module: types.ModuleType) -> Reduction:
+        namespace = attributes_of(module)
+        name = namespace.get("__name__", "")
+        if sys.modules.get(name) is module:  # It was imported during this save.
+            return importlib.import_module, (name,)
+        return types.ModuleType, (name,), dict(namespace), None, None, set_state
+
+    @functools.cached_property
+    def _abstract_bases(self) -> list[type]:
+        return [obj for obj in self._comparison.objects.values() if issubclass(type(obj), abc.ABCMeta)]
+
+
+def _reducer_of(kind: type) -> Reducer | None:
+    if ours := next((REDUCERS[key] for key in lineage(kind) if key in REDUCERS), None):
+        return ours
+    if exempt.is_opaque(kind) and "Comm" not in kind.__name__ and not module_of(kind).startswith("raykernels"):
+        return _refuse_machinery
+    return cloudpickle.Pickler.dispatch_table.get(kind) if isinstance(kind, Hashable) else None
+
+
+def _refuse_machinery(obj: Any) -> None:
+    raise Refused(f"it is or holds a {qualified_name(type(obj))}, which belongs to this process")
+
+
+def _reduce_instance(obj: Any) -> Any:
+    """Reduce an object as pickle would, but keep what that would change in silence."""
+    kind: Any = type(obj)
+    is_shared = kind.__dictoffset__ and sys.getrefcount(attributes_of(obj)) > 2
+    reduced = kind.__reduce_ex__(obj, 5)
+    if type(reduced) is str:
+        # A fresh kernel has nothing under the name of a cell's `NewType`.
+        return classes.reduce_named_instance(obj) if module_of(obj) == "__main__" else reduced
+    if kind.__reduce_ex__ is not object.__reduce_ex__ or kind.__reduce__ is not object.__reduce__:
+        return reduced
+    function, arguments, state, items, entries = reduced
+    has_setter = hasattr(kind, "__setstate__")
+    if getattr(kind, "__getstate__", None) is getattr(object, "__getstate__", None):
+        # Pickle would copy a dictionary that something else shares, and ask `__getattr__` for `__setstate__`.
+        if not has_setter and type(state) is not tuple and (is_shared or (state and hasattr(kind, "__getattr__"))):
+            return function, arguments, attributes_of(obj), items, entries, _set_dictionary
+    elif type(state) is dict and _is_users(kind) and (dropped := _dropped(obj, state, has_setter)):
+        return function, arguments, (state, dropped), items, entries, _set_whole_state
+    return reduced
+
+
+def _dropped(obj: Any, state: dict[str, Any], has_setter: bool) -> dict[str, Any]:
+    """The attributes that a user's `__getstate__` leaves out. `__setstate__` may make those that do not pickle."""
+    left_out = {name: value for name, value in attributes_of(obj).items() if state.get(name) is None}
+    return {
+        name: value for name, value in left_out.items() if value is not None and (not has_setter or _pickles(value))
+    }
+
+
+def _is_users(kind: type) -> bool:
+    """Whether a class has its `__getstate__` from a cell or a local module."""
+    code = getattr(getattr(kind, "__getstate__", None), "__code__", None)
+    return code is not None and not is_installed(code.co_filename)
+
+
+def _pickles(value: Any) -> bool:
+    try:
+        cloudpickle.Pickler(types.SimpleNamespace(write=id), 5, lambda buffer: False).dump(value)
+    except Exception:
+        return False
+    return not hasattr(value, "fileno")  # cloudpickle takes a file for its text
 
 
 class _Tally:
+    """Counts what is written, and keeps large buffers out of the stream."""
+
     def __init__(self, write: Callable[[Any], object], limit: float | None, reserved: int) -> None:
-        self._write, self._limit, self._size = write, limit, reserved
+        self._write = write
+        self._limit = limit
+        self._size = reserved
         self.buffers: list[memoryview] = []
 
     def write(self, data: Any) -> None:
@@ -130,7 +215,8 @@ class _Tally:
         self._write(data)
 
     def keep_inline(self, buffer: pickle.PickleBuffer) -> bool:
-        if (raw := buffer.raw()).nbytes < LARGE:
+        raw = buffer.raw()
+        if raw.nbytes < LARGE:
             return True
         self._count(raw.nbytes)
         self.buffers.append(raw)
@@ -139,122 +225,51 @@ class _Tally:
     def _count(self, size: int) -> None:
         self._size += size
         if self._limit is not None and self._size > self._limit:
-            raise Refused(f"it takes the snapshot past its limit of {format_size(self._limit)}")
+            raise TooLarge(f"it takes the snapshot past its limit of {format_size(self._limit)}")
 
 
-class _Namespace:
-    def __reduce__(self) -> tuple[Any, ...]:
-        return vars, (sys.modules["__main__"],)
+# Snapshots name the functions below.
 
 
-@functools.lru_cache(maxsize=1024)
-def _tie_of(lineage: tuple[type, ...]) -> str | None:
-    keys = ((str(base.__module__).partition(".")[0], base.__name__) for base in lineage)
-    return next((_TIED[key] for key in keys if key in _TIED), None)
-
-
-def _tie(kind: type) -> str | None:
+def _set_dictionary(obj: Any, state: dict[str, Any]) -> None:
     try:
-        return _tie_of(kind.__mro__)
-    except TypeError:  # A metaclass can make its classes unhashable.
-        return None
+        object.__setattr__(obj, "__dict__", state)
+    except (AttributeError, TypeError):  # The class is compiled, or hides its dictionary.
+        set_state(obj, state)
 
 
-def _is_released(obj: Any) -> bool:
-    """A closed widget, or an array that was computed from a mapped one and only kept its type."""
-    return getattr(obj, "comm", True) is None or getattr(obj, "_mmap", True) is None
+def _set_whole_state(obj: Any, states: tuple[dict[str, Any], dict[str, Any]]) -> None:
+    state, dropped = states
+    getattr(type(obj), "__setstate__", set_state)(obj, state)
+    set_state(obj, dropped)
 
 
-def _standard_objects() -> dict[int, tuple[Any, ...]]:
-    """What every kernel has its own of."""
-    standard: dict[int, tuple[Any, ...]] = {id(os.environ): (getattr, (os, "environ"))}
-    for name in ("stdin", "stdout", "stderr", "__stdout__", "__stderr__"):
-        standard[id(getattr(sys, name))] = getattr, (sys, name)
-    if "IPython" in sys.modules:
-        standard[id(_shell())] = _shell, ()
-    return standard
-
-
-def _shell() -> Any:
-    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-
-
-def _closed_file(name: Any, mode: str) -> Any:
-    """What `with open(...) as f` leaves behind."""
-    with open(os.devnull, mode.replace("x", "w")) as file:
-        buffered: Any = getattr(file, "buffer", file)
-        getattr(buffered, "raw", buffered).name = name
-    return file
-
-
-def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
-    return functools.lru_cache(**parameters)(function)
-
-
-def _reduce_function(function: types.FunctionType) -> tuple[Any, ...] | None:
-    home = function.__globals__.get("__name__", "")
-    if getattr(sys.modules.get(home), "__dict__", None) is not function.__globals__:
-        return None
-    fields = {name: getattr(function, name) for name in _FUNCTION_FIELDS if hasattr(function, name)}
-    cells = tuple(map(_Cell.of, function.__closure__ or ()))
-    contents = {}
-    for index, cell in enumerate(cells):
-        with contextlib.suppress(ValueError):  # It is empty.
-            contents[index] = cell.original.cell_contents
-    return _function, (function.__code__, home, cells), (fields, contents), None, None, _fill_function
-
-
-class _Cell:
-    """A closure's cell, without its contents, which may lead back to the function. Shared cells stay shared."""
-
-    _known: ClassVar[weakref.WeakValueDictionary[int, _Cell]] = weakref.WeakValueDictionary()
-
-    def __init__(self, original: types.CellType) -> None:
-        self.original = original
-
-    @classmethod
-    def of(cls, cell: types.CellType) -> _Cell:
-        return cls._known.setdefault(id(cell), cls(cell))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _empty_cell, ()
-
-
-def _empty_cell() -> types.CellType:
-    return types.CellType()
-
-
-def _function(code: types.CodeType, home: str, cells: tuple[types.CellType, ...]) -> types.FunctionType:
-    return types.FunctionType(code, vars(importlib.import_module(home)), None, None, cells)
+def _function(code: types.CodeType, home: Any, cells: tuple[types.CellType, ...] | None) -> types.FunctionType:
+    """`home` is the function's globals, their module, or in version 1 that module's name."""
+    module = importlib.import_module(home) if type(home) is str else home
+    return types.FunctionType(code, module if isinstance(module, dict) else vars(module), None, None, cells)
 
 
 def _fill_function(function: types.FunctionType, state: tuple[dict[str, Any], dict[int, Any]]) -> None:
     fields, contents = state
     for name, value in fields.items():
         setattr(function, name, value)
-    for index, value in contents.items():
+    for index, value in contents.items():  # in version 1
         (function.__closure__ or ())[index].cell_contents = value
 
 
-def _shared_views(values: Iterable[Any]) -> dict[int, Any]:
-    """The array behind each variable that looks at the same memory as another variable, by the view's id."""
-    if (numpy := sys.modules.get("numpy")) is None:
-        return {}
-    groups: dict[int, dict[int, Any]] = collections.defaultdict(dict)
-    for value in values:
-        if type(value) is numpy.ndarray and value.size:
-            root = value
-            while type(root.base) is numpy.ndarray:
-                root = root.base
-            if root.flags.forc and not root.dtype.hasobject:
-                groups[id(root)][id(value)] = root
-    shared = (group for group in groups.values() if len(group) > 1)
-    return {view: root for group in shared for view, root in group.items() if view != id(root)}
+# Only snapshots of version 1 name these.
+
+_closed_file = files.closed_file
+_empty_cell = language.empty_cell
 
 
-def _reduce_view(view: Any, root: Any) -> tuple[Any, ...]:
-    offset = view.ctypes.data - root.ctypes.data
-    return _view, (root, view.shape, view.dtype, offset, view.strides, view.flags.writeable)
+def _shell() -> Any:
+    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
 
 
 def _view(root: Any, shape: Any, dtype: Any, offset: int, strides: Any, writeable: bool) -> Any:

@@ -1,0 +1,63 @@
+"""Reducers for libraries whose own pickling leaves out what a notebook goes on using."""
+
+from __future__ import annotations
+
+import importlib
+import itertools
+import sys
+from typing import Any
+
+from .base import Reduction, Refused, blank, context, copied, reduces, refuse
+
+refuse("a Ray actor handle", "ray", "ActorHandle", "ClientActorHandle")
+refuse("a Ray placement group", "ray", "PlacementGroup")
+refuse("a Ray generator", "ray", "ObjectRefGenerator")
+
+
+@reduces("ray", "ObjectRef")
+def _object_reference(reference: Any) -> Reduction:
+    ray = sys.modules["ray"]
+    if not ray.is_initialized() or not ray.wait([reference], timeout=0, fetch_local=False)[0]:
+        raise Refused("it is or holds a Ray object reference that is not ready")
+    try:
+        return put, (ray.get(reference, timeout=60),)
+    except ray.exceptions.RayTaskError as error:
+        return put, (ray.exceptions.RayTaskError(error.function_name, error.traceback_str, error.cause),)
+
+
+@reduces("traitlets", "HasTraits")
+def _has_traits(obj: Any) -> Reduction:
+    """Its own state leaves out the observers. A widget's comm keeps its id, so the notebook notices nothing."""
+    return copied(obj)
+
+
+@reduces("IPython", "ScriptMagics")
+def _script_magics(magics: Any) -> Reduction:
+    """`%%bash` leaves an idle event loop, and makes another when it finds none."""
+    state = copied(magics, _event_loop_finalizer=None)
+    state[2]["_trait_values"] = {**magics._trait_values, "event_loop": None}
+    return state
+
+
+@reduces("matplotlib", "Figure")
+def _figure(figure: Any) -> Reduction:
+    """Its own state leaves out the canvas, and loading it would show the figure again."""
+    return copied(figure)
+
+
+@reduces("matplotlib", "CallbackRegistry")
+def _callbacks(registry: Any) -> Reduction:
+    """Its own state leaves out most callbacks, such as the one by which a colorbar follows its image."""
+    whole = blank(type(registry))
+    every = {number for callbacks in registry.callbacks.values() for number, proxy in callbacks.items() if proxy()}
+    following = next(registry._cid_gen)
+    registry._cid_gen = itertools.count(following)
+    vars(whole).update(vars(registry), _pickled_cids=every, _cid_gen=itertools.count(following))
+    return blank, (type(registry),), whole.__getstate__() | {"_pickled_cids": registry._pickled_cids}
+
+
+# Snapshots name the function below.
+
+
+def put(value: Any) -> Any:
+    return None if context.is_trial else importlib.import_module("ray").put(value)
