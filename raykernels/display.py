@@ -41,19 +41,27 @@ def info_text(info: KernelInfo) -> str:
 
 
 def listing_html(infos: Sequence[KernelInfo]) -> str:
-    return table_html("", _LISTING, map(_listed, infos)) if infos else box_html("", "No kernels.")
+    return table_html("", *_listed(infos)) if infos else box_html("", "No kernels.")
 
 
 def listing_text(infos: Sequence[KernelInfo]) -> str:
-    return table_text("", [name.upper() for name in _LISTING], map(_listed, infos)) if infos else "No kernels."
+    columns, rows = _listed(infos)
+    return table_text("", [name.upper() for name in columns], rows) if infos else "No kernels."
+
+
+def hibernation_text(name: str, report: Report) -> str:
+    """The report of a kernel that was hibernated already is empty."""
+    return f"{name} is hibernated. {report_text(report) if report.size or report.skipped else ''}".rstrip()
 
 
 def report_html(report: Report) -> str:
-    return table_html(_summary(report), ("Not kept", "Why") if report.skipped else (), report.skipped.items())
+    lost = table_html(_summary(report), ("Not kept", "Why") if report.skipped else (), report.skipped.items())
+    return lost + (table_html("", ("May differ", "Why"), report.doubts.items()) if report.doubts else "")
 
 
 def report_text(report: Report) -> str:
-    return table_text(_summary(report), ("NOT KEPT", "WHY") if report.skipped else (), report.skipped.items())
+    lost = table_text(_summary(report), ("NOT KEPT", "WHY") if report.skipped else (), report.skipped.items())
+    return lost + ("\n" + table_text("", ("MAY DIFFER", "WHY"), report.doubts.items()) if report.doubts else "")
 
 
 def result_html(result: Ran) -> str:
@@ -120,6 +128,8 @@ def _summary(report: Report) -> str:
     return f"Moved with {kept}." if report.moved else f"Saved {kept}."
 
 
-def _listed(info: KernelInfo) -> Sequence[object]:
-    facts = facts_of(info)
-    return [info.name, *(facts.get(column, "") for column in _LISTING[1:])]
+def _listed(infos: Sequence[KernelInfo]) -> tuple[Sequence[str], list[Sequence[object]]]:
+    """The columns and the rows. If a kernel waits, stays awake or has died, a last column says why."""
+    columns = (*_LISTING, "Reason") if any(info.reason for info in infos) else _LISTING
+    facts = [{"Name": info.name, **facts_of(info)} for info in infos]
+    return columns, [[known.get(column, "") for column in columns] for known in facts]

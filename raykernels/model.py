@@ -155,6 +155,8 @@ class Report(Struct, frozen=True):
     skipped: dict[str, str] = {}
     size: int = 0
     moved: bool = False
+    doubts: dict[str, str] = {}
+    """Why each of these modules or settings may differ afterwards. They raise nothing."""
 
 
 def check_name(value: object, what: str) -> str:

@@ -13,7 +13,7 @@ from ..errors import RayKernelsError
 _MODULES = {
     "service": ["up", "down"],
     "notebooks": ["install", "launch", "run", "lab"],
-    "kernels": ["start", "ls", "stop", "attach", "logs", "explain"],
+    "kernels": ["start", "ls", "stop", "hibernate", "resize", "attach", "logs", "explain"],
     "transfer": ["cp", "forward"],
     "doctor": ["doctor"],
     "users": ["token", "login", "gateway"],
@@ -45,7 +45,8 @@ class Commands(click.Group):
         try:
             return super().invoke(ctx)
         except RayKernelsError as error:
-            click.echo(f"{type(error).__name__}: {' '.join(str(error).split())}", err=True)
+            text = " ".join(str(error).replace("force=True", "--force").split())
+            click.echo(f"{type(error).__name__}: {text}", err=True)
             ctx.exit(1)
 
 

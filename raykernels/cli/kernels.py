@@ -18,8 +18,8 @@ from .. import display
 from ..client import api, loop
 from ..client.discovery import clusters, relay
 from ..client.kernel import Kernel, result_of
-from ..errors import InvalidRequest
-from ..jupyter.options import start_options, to_arguments
+from ..errors import InvalidRequest, StateLoss
+from ..jupyter.options import resource_options, start_options, to_arguments, to_resize
 from ..model import State
 from ..sync.notices import unfetched
 from ..units import format_resources
@@ -78,6 +78,49 @@ def stop(names: tuple[str, ...], namespace: str | None, cluster: str | None, as_
     for info in stopped:
         if info.files_left:
             click.echo(unfetched(info.name, info.files_left.path), err=True)
+
+
+@click.command()
+@click.argument("names", nargs=-1, required=True)
+@click.option("--force", is_flag=True, help="Go on without what cannot be saved.")
+@namespace_option
+@cluster_option
+@json_option
+def hibernate(names: tuple[str, ...], force: bool, namespace: str | None, cluster: str | None, as_json: bool) -> None:
+    """Save kernels' states and free their resources. A kernel's next cell wakes it."""
+    endpoint = clusters.find(cluster)
+    reports = {}
+    refusals = []
+    for info in [api.look_up(endpoint, name, namespace) for name in names]:
+        try:
+            reports[info.name] = relay.ask(endpoint, ops.HibernateKernel(info.id, force))
+        except StateLoss as error:
+            refusals.append(f"{info.name} did not hibernate. {error}")
+        else:
+            if not as_json:
+                click.echo(display.hibernation_text(info.name, reports[info.name]))
+    if as_json:
+        print_json(reports)
+    if refusals:
+        raise StateLoss(" ".join(refusals))
+
+
+@click.command()
+@click.argument("name")
+@resource_options
+@click.option("--force", is_flag=True, help="If it must move, go on without what cannot be saved.")
+@click.option("--timeout", default="10m", metavar="DURATION", show_default=True, help="How long to wait for room.")
+@namespace_option
+@cluster_option
+@json_option
+def resize(
+    name: str, force: bool, timeout: str, namespace: str | None, cluster: str | None, as_json: bool, **values: Any
+) -> None:
+    """Change a kernel's resources, and keep its state. What is not named stays, and zero gives a resource up."""
+    wanted, selector = to_resize(values, f"raykernels resize {name} --gpus 1")
+    with api.get(name, namespace, cluster=cluster) as kernel:
+        report = kernel.resize(wanted, label_selector=selector, force=force, timeout=timeout)
+    print_json(report) if as_json else click.echo(display.report_text(report))
 
 
 @click.command()

@@ -19,7 +19,7 @@ from ..policy import reasons
 from ..units import format_resources
 from ..wire import ops
 from .notebook import Notebook, show
-from .options import resource_options, start_options, to_arguments
+from .options import resource_options, start_options, to_arguments, to_resize
 
 if TYPE_CHECKING:
     from ..client.kernel import Kernel
@@ -205,21 +205,42 @@ def resize(notebook: Notebook, name: str | None, force: bool, **values: Any) -> 
 
     What is not named stays as it is, and zero gives a resource up. The kernel moves to another node if it must.
     """
-    from ..client import arguments
-
-    given = to_arguments(values)
-    wanted = arguments.resources_of(*(given.get(key) for key in ("resources", "num_cpus", "num_gpus", "memory")))
-    selector = given.get("label_selector") or None
-    if not wanted and not selector:
-        raise InvalidRequest("Say what to change, as in `%raykernel resize --gpus 1`.")
+    wanted, selector = to_resize(values, "%raykernel resize --gpus 1")
     if mirror := notebook.find(name):
         report = mirror.kernel.resize(wanted, label_selector=selector, force=force)
-        if report.moved:
-            mirror.close_widgets()
         show(display.report_text(report), display.report_html(report))
     else:
         own.ask(ops.Resize(wanted, selector, force, after_cell=True))
         print(f"This kernel changes {f'to {format_resources(wanted)}' if wanted else 'node'} when the cell ends.")
+
+
+@_command
+@_name
+@click.option("--force", is_flag=True, help="Go on without what cannot be saved.")
+def hibernate(notebook: Notebook, name: str | None, force: bool) -> None:
+    """Save a kernel's state and free its resources. The next cell wakes it."""
+    if mirror := notebook.find(name):
+        print(display.hibernation_text(mirror.kernel.name, mirror.kernel.hibernate(force=force)))
+    else:
+        own.ask(ops.Hibernate(force))
+        print("This kernel hibernates when its cells have finished.")
+
+
+@_command
+@_name
+def retry(notebook: Notebook, name: str | None) -> None:
+    """Load again what did not come back when a kernel woke or moved."""
+    if mirror := notebook.find(name):
+        return mirror.run("%raykernel retry")
+    from ..node import snapshot
+
+    mended, failures = snapshot.retry(notebook.shell)
+    if mended:
+        print(f"These are whole again: {', '.join(mended)}.")
+    if failures:
+        raise InvalidRequest(f"These still do not load: {reasons.variables(failures)}.")
+    if not mended:
+        print("No variable is waiting to be loaded.")
 
 
 @_command

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import click
 
 from ..errors import InvalidRequest
-from ..model import ISOLATIONS
+from ..model import ISOLATIONS, Resources
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -122,6 +122,18 @@ def to_arguments(values: Mapping[str, Any], environ: Mapping[str, str] = os.envi
             value = [name.strip() for names in value for name in names.split(",")]
         arguments[_RENAMED.get(option, option)] = value
     return arguments
+
+
+def to_resize(values: Mapping[str, Any], example: str) -> tuple[Resources, dict[str, str] | None]:
+    """Convert `resource_options` to the resources and the labels of a resize. `example` is a command that has some."""
+    from ..client import arguments
+
+    given = to_arguments(values)
+    wanted = arguments.resources_of(*(given.get(key) for key in ("resources", "num_cpus", "num_gpus", "memory")))
+    selector = given.get("label_selector") or None
+    if not wanted and not selector:
+        raise InvalidRequest(f"Say what to change, as in `{example}`.")
+    return wanted, selector
 
 
 def to_argv(values: Mapping[str, Any]) -> list[str]:

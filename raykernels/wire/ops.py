@@ -220,6 +220,13 @@ class Detach(Op[None], frozen=True):
     wire_name = "Detach"
 
 
+class Hibernate(Op[None], frozen=True):
+    """Hibernate this kernel when its cells have finished. A refusal is shown under the next cell."""
+
+    wire_name = "Hibernate"
+    force: bool = False
+
+
 class Resize(Op[list[str]], frozen=True):
     """Resize this kernel when the cell ends. The outcome is shown under the next cell.
 

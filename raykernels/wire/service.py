@@ -267,9 +267,15 @@ class HandOver(Op[list[str]], frozen=True):
 
 
 class Restore(Op[dict[str, str]], frozen=True):
-    """Start the process from the stored variables. Returns those that did not come back."""
+    """`Load`, as a controller of release 0.1 asks for it. Returns the variables that did not come back."""
 
     wire_name = "Restore"
+
+
+class Load(Op[Report], frozen=True):
+    """Start the process from the stored variables. Reports those that did not come back, and new doubts."""
+
+    wire_name = "Load"
 
 
 class TakeOver(Op[Status], frozen=True):

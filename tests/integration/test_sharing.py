@@ -128,7 +128,7 @@ def test_an_idle_kernel_hibernates_and_wakes_on_the_same_ports(own, start):
         files = list(own.folder.glob("home/state/*/snapshots/*"))
         assert files and all(stat.S_IMODE(file.stat().st_mode) == 0o600 for file in files)
         code = "import os; print(a is b, isinstance(a, A), j.dumps(1), os.environ['TOKEN'])"
-        assert run(client, code) == "True True 1 sesame\n"
+        assert run(client, code) == f"[raykernels] The kernel woke on {awake.host}.\nTrue True 1 sesame\n"
     assert not list(own.folder.glob("home/state/*/snapshots/*"))
 
 
@@ -144,6 +144,32 @@ def test_what_would_be_lost_keeps_a_kernel_awake(start):
     assert (kernel.info().state, kernel.actor_name) == ("hibernated", None)
     assert "next(numbers)" in [cell.code for cell in kernel.outputs()]
     assert value(kernel, "[kept, 'numbers' in dir()]") == [1, False]
+
+
+def test_a_doubt_keeps_a_kernel_awake_but_does_not_stop_a_user(start, capsys):
+    kernel = start(idle_timeout=3)
+    kernel.execute("import json, socket; kept = 1; json.peer = socket.socket()")
+    until(lambda: "may change json.peer" in (kernel.info().reason or ""))
+    assert "may change json.peer" in cli("ls").stdout
+    assert "Did not hibernate, which may change json.peer" in cli("explain", kernel.name).stdout
+    assert list(cli_json("hibernate", kernel.name)[kernel.name]["doubts"]) == ["json.peer"]
+    assert kernel.execute("kept").text == "1"
+    assert f"woke on {kernel.info().host}. These may differ: json.peer (it has changed" in capsys.readouterr().err
+
+
+def test_a_kernel_hibernates_itself_and_loads_again_what_failed(start, tmp_path, capsys):
+    kernel = start()
+    (needed := tmp_path / "needed").write_text("x")
+    kernel.execute(f"table = {{'good': 1, 'file': open({str(needed)!r})}}\n%raykernel hibernate")
+    state_of(kernel, "hibernated")
+    needed.unlink()
+    cli("resize", kernel.name, "--cpus", "0.5")
+    assert kernel.execute("table['good']").text == "1"
+    assert "These did not come back: table (it does not come back (FileNotFoundError" in capsys.readouterr().err
+    assert kernel.info().resources == {"CPU": 0.5}
+    needed.write_text("mended")
+    assert kernel.execute("%raykernel retry").stdout == "These are whole again: table.\n"
+    assert kernel.execute("table['file'].read()").text == "'mended'"
 
 
 def test_a_failed_save_leaves_the_kernel_as_it_was(own, start):

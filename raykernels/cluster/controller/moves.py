@@ -26,7 +26,7 @@ from ...policy.lifecycle import ControllerPhase as Phase
 from ...policy.registry import Record
 from ...units import format_resources, format_size
 from ...wire.ops import ResizeKernel
-from ...wire.service import CanResizeHere, End, Freeze, HandOver, ResizeHere, Restore, Retire, TakeOver, Thaw, Waiting
+from ...wire.service import CanResizeHere, End, Freeze, HandOver, Load, ResizeHere, Retire, TakeOver, Thaw, Waiting
 from ..handles import Handle
 from .entry import Entry
 from .kernels import Kernels
@@ -115,11 +115,11 @@ class Moves:
             report = await self._freeze(entry, actor, Freeze(force, if_idle))
             kernels.enter(entry, Phase.HANDING_OVER, "its variables are stored")
             behind = await actor.call(HandOver(if_idle))
-            lost = f"hibernating lost {reasons.variables(report.skipped)}" if report.skipped else None
+            lost = reasons.shortfalls(report.skipped, report.doubts)
             sleeping = replace(entry.record)
-            sleeping.hibernate(behind, lost if if_idle else None, kernels.records.snapshot_sizes(entry.id), time.time())
+            sleeping.hibernate(behind, lost.strip() or None, kernels.records.snapshot_sizes(entry.id), time.time())
             await self._write_ahead(sleeping)
-            story = f"Hibernated: {format_size(report.size)} saved{'; ' + lost if lost else ''}."
+            story = f"Hibernated: {format_size(report.size)} saved.{lost}"
             kernels.mark_hibernated(entry, sleeping, story)
         await self._retire(actor)
         return report
@@ -138,26 +138,27 @@ class Moves:
                     )
                 kernels.registry.charge(record, record.request.resources, kernels.config.quota(record.request))
                 async with kernels.assigned(entry, record.request, restoring=True) as assigned:
-                    skipped = await self._restore(assigned)
-                    lost = [record.lost] if record.lost else []
-                    lost += [f"these did not come back: {reasons.variables(skipped)}"] if skipped else []
-                    notice = f"The kernel was hibernated while idle, and {'; '.join(lost)}." if lost else None
+                    loaded = await self._restore(assigned)
+                    # Release 0.1 stored a clause here, and not a sentence.
+                    lost = f" {record.lost[0].upper()}{record.lost[1:].rstrip('.')}." if record.lost else ""
+                    failed = reasons.not_loaded(loaded.skipped, loaded.doubts)
+                    notice = f"The kernel woke on {assigned.choice.node.host}.{lost}{failed}"
                     kernels.enter(entry, Phase.HANDING_OVER, "its variables are loaded")
-                    await self._switch(entry, assigned, notice, "Woke.")
+                    await self._switch(entry, assigned, notice, f"Woke.{failed}", good=not lost and not failed)
         except RayKernelsError as error:
             if entry.phase == Phase.DEAD:
                 raise
             record.behind = []  # or each of those clients would wake it again, every few seconds
             kernels.changed(entry, f"Could not wake: {error}")
             raise type(error)(f"The kernel could not wake, and stays hibernated. {error}") from None
-        if not skipped:
+        if not loaded.skipped:
             kernels.records.drop_snapshot(entry.id)
 
     @staticmethod
-    async def _restore(assigned: Assigned) -> dict[str, str]:
+    async def _restore(assigned: Assigned) -> Report:
         """Load the snapshot on a second actor. A death there is not the kernel's, which is still where it was."""
         try:
-            return await assigned.actor.call(Restore())
+            return await assigned.actor.call(Load())
         except (ActorDied, KernelDied) as error:
             why = f"Its actor died: {error.reason}." if isinstance(error, ActorDied) else error
             raise RayKernelsError(
@@ -249,21 +250,23 @@ class Moves:
             check_cancelled()
             kernels.enter(entry, Phase.MOVING, f"{host} has room for it")
             report = await self._freeze(entry, old, Freeze(op.force, resize=op.token))
-            skipped = await self._restore(assigned)
-            if skipped and not op.force:
-                lost = reasons.variables(skipped)
-                raise StateLoss(f"On {host} these would not come back: {lost}. {reasons.DELETE_OR_FORCE}", skipped)
+            loaded = await self._restore(assigned)
+            if loaded.skipped and not op.force:
+                lost = reasons.variables(loaded.skipped)
+                raise StateLoss(
+                    f"On {host} these would not come back: {lost}. {reasons.DELETE_OR_FORCE}", loaded.skipped
+                )
             kernels.enter(entry, Phase.HANDING_OVER, f"its variables are loaded on {host}")
             await old.call(HandOver())
-            skipped = {**report.skipped, **skipped}
-            notice = f"The kernel moved to {host}, with {format_resources(new.resources)}."
-            notice += f" It lost {reasons.variables(skipped)}." if skipped else ""
+            lost = reasons.shortfalls(report.skipped, report.doubts) + reasons.not_loaded(loaded.skipped, loaded.doubts)
+            notice = f"The kernel moved to {host}, with {format_resources(new.resources)}.{lost}"
             try:
-                story = f"Moved, with {format_resources(new.resources)}."
-                await self._switch(entry, assigned, notice, story, good=not skipped)
+                story = f"Moved, with {format_resources(new.resources)}.{lost}"
+                await self._switch(entry, assigned, notice, story, good=not lost)
                 kernels.records.drop_snapshot(entry.id)
             finally:
                 if assigned.installed:
                     await self._retire(old)
-        saved = tuple(name for name in report.saved if name not in skipped)
-        return replace(report, saved=saved, skipped=skipped, moved=True)
+        saved = tuple(name for name in report.saved if name not in loaded.skipped)
+        skipped = report.skipped | loaded.skipped
+        return replace(report, saved=saved, skipped=skipped, doubts=report.doubts | loaded.doubts, moved=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Awaitable, Callable
 
-from ...errors import AccessDenied, InvalidRequest
+from ...errors import AccessDenied, InvalidRequest, RayKernelsError
 from ...model import KernelInfo
 from ...net.rpc import handler
 from ...policy.admission import resized
@@ -143,6 +143,20 @@ class ForKernel(_Handlers):
     @handler
     async def stop(self, op: ops.Stop) -> None:
         self._after_cell(functools.partial(self._supervisor.end, "it stopped itself", expected=True))
+
+    @handler
+    async def hibernate(self, op: ops.Hibernate) -> None:
+        supervisor = self._supervisor
+
+        async def hibernate() -> None:
+            try:
+                await supervisor.controller.call(ops.HibernateKernel(supervisor.id, op.force))
+            except RayKernelsError as error:
+                supervisor.clients.notice(
+                    f"The kernel did not hibernate. {str(error).replace('force=True', '--force')}"
+                )
+
+        self._after_cell(hibernate)
 
     def _after_cell(self, then: Callable[[], Awaitable[object]]) -> None:
         async def wait_and_act() -> None:

@@ -31,7 +31,7 @@ from ...wire.calls import ProtocolError, decode, encode_lossy, sendable
 from ...wire.history import History
 from ...wire.ops import BlobSize, Cell, Launch, Notice
 from ...wire.packages import Frozen
-from ...wire.service import Freeze, HandOver, Restore, Retire, Status, TakeOver, Thaw
+from ...wire.service import Freeze, HandOver, Load, Restore, Retire, Status, TakeOver, Thaw
 from .supervisor import OVER, Supervisor
 
 log = logging.getLogger(__name__)
@@ -92,7 +92,7 @@ class Handover:
         if (resize := supervisor.resizing.pending) and resize.token != op.resize:
             raise InvalidRequest("The kernel is resizing itself. Try again when it has done so.")
         supervisor.enter(Phase.SAVING, "no cell is running")
-        report = await self._save(op.force)
+        report = await self._save(op.force, op.if_idle)
         assert supervisor.launch
         scratch = str(supervisor.host.scratch)
         part = _LaunchPart(supervisor.launch, scratch, cells.history.cells(), report.size > 0, has_files=True)
@@ -102,7 +102,7 @@ class Handover:
         await supervisor.clients.upload(self._blob("launch"), io.BytesIO(encode_lossy(part)))
         return report
 
-    async def _save(self, force: bool) -> Report:
+    async def _save(self, force: bool, is_unasked: bool) -> Report:
         """Store the variables, and then the files: saving a variable may flush its file."""
         supervisor, files = self._supervisor, self._supervisor.host.files
         max_size = int(supervisor.assignment.config.hibernation.max_files_size)
@@ -112,6 +112,8 @@ class Handover:
             raise _refusal(error.skipped | await files.select(max_size)) from None
         if (left := await files.select(max_size)) and not force:
             raise _refusal(left)
+        if report.doubts and is_unasked and not force:
+            raise StateLoss(reasons.variables(report.doubts, most=5))
         await files.save(functools.partial(supervisor.clients.upload, self._blob("files")))
         supervisor.report()  # which says whether files are left that no client has
         return replace(report, skipped=report.skipped | left)
@@ -169,9 +171,13 @@ class Handover:
 
     @handler
     async def restore(self, op: Restore) -> dict[str, str]:
+        return (await self._run(self._restore)).skipped
+
+    @handler
+    async def load(self, op: Load) -> Report:
         return await self._run(self._restore)
 
-    async def _restore(self) -> dict[str, str]:
+    async def _restore(self) -> Report:
         supervisor, skipped = self._supervisor, {}
         try:
             await self._download("launch", stored := io.BytesIO())
@@ -189,13 +195,13 @@ class Handover:
         if part.has_files:
             skipped |= await supervisor.host.files.load(functools.partial(self._download, "files"))
         if not part.has_variables:
-            return skipped
+            return Report(skipped=skipped)
         path = f"{process.ready.folder}/variables"
         try:
             with open(path, "xb") as file:
                 await blobs.download(supervisor.clients, self._blob("variables"), file)
-            answer = await self._ask({"op": "restore", "path": path})
-            return skipped | msgspec.convert(answer["skipped"], dict[str, str])
+            report = msgspec.convert(await self._ask({"op": "restore", "path": path}), Report)
+            return replace(report, skipped=skipped | report.skipped)
         finally:
             with logs.ignoring(f"delete {path}", OSError):
                 os.unlink(path)

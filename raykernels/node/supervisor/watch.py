@@ -129,6 +129,9 @@ class Watch:
                 try:
                     await supervisor.controller.call(HibernateIdle(supervisor.id))
                 except StateLoss as error:
+                    # If nothing would be lost, the error lists the doubts.
                     lost = reasons.variables(error.skipped, most=5)
-                    reason = f"it stays awake, since hibernating would lose {lost}"
-                    supervisor.stay_awake(reason, f"Did not hibernate, which would lose {lost}.")
+                    harm = f"would lose {lost}" if error.skipped else f"may change {error}"
+                    supervisor.stay_awake(
+                        f"it stays awake, since hibernating {harm}", f"Did not hibernate, which {harm}."
+                    )
