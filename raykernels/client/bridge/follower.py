@@ -11,7 +11,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ... import logs
-from ...errors import InvalidRequest, KernelDied, KernelNotFound, RayKernelsError
+from ...errors import AccessDenied, InvalidRequest, KernelDied, KernelNotFound, RayKernelsError
 from ...model import KernelInfo, Request, State
 from ...net.retry import Backoff
 from ...net.rpc import Remote
@@ -114,7 +114,9 @@ class Follower:
         if self._workdir and phase not in (Phase.READY, Phase.CLOSING):
             self._workdir.pause()
 
-    def _was_closed(self) -> KernelDied:
+    def _was_closed(self) -> RayKernelsError:
+        if isinstance(self.error, AccessDenied):  # which is why the gateway closes a bridge
+            return self.error
         return KernelDied(f"The kernel {self.info.name!r} was closed. Start another.")
 
     def on_bug(self, error: BaseException) -> None:
