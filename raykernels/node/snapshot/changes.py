@@ -245,6 +245,8 @@ class Comparison:
     def _is_cache(self, value: Any, step: Step) -> bool:
         """A library's cache is a table. A number or another object with such a name may well be a setting."""
         number, side, attribute = step
+        if attribute == "cell_contents":  # A closure's variable has its name in the function.
+            attribute = self._steps[number][-1]
         is_table = side == ATTRIBUTE and issubclass(type(value), (dict, set, list, *WEAK))
         return is_table and exempt.is_cache(attribute) and not self._is_local(number)
 

@@ -152,7 +152,7 @@ def is_ignored(owner: Any, signature: Any, attribute: Any) -> bool:
 
 @functools.cache
 def may_be_left_out(key: Any) -> bool:
-    return key in _OWNERS or is_cache(key)
+    return key in _OWNERS or key == "cell_contents" or is_cache(key)
 
 
 def is_cache(attribute: Any) -> bool:
@@ -160,8 +160,8 @@ def is_cache(attribute: Any) -> bool:
 
 
 def is_looked_up(value: Any) -> bool:
-    """Whether ctypes or protobuf made an attribute when it was first asked for, as it will again."""
-    return type(value).__name__ in ("_FuncPtr", "EnumTypeWrapper")
+    """Whether a value only stands for something that ctypes, protobuf or threadpoolctl found, and will find again."""
+    return type(value).__name__ in ("_FuncPtr", "EnumTypeWrapper", "ThreadpoolController")
 
 
 def is_address(value: Any) -> bool:

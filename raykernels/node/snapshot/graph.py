@@ -298,7 +298,7 @@ class Reader:
         signature = module_of(function), code.co_name, code.co_firstlineno, edition
         _, keys, tokens, split, values, _ = self._shape(signature, attributes)
         cells = function.__closure__ or ()
-        return signature, [*keys, *range(len(cells))], tokens + [None] * len(cells), split, [*values, *cells], False
+        return signature, [*keys, *code.co_freevars], tokens + [None] * len(cells), split, [*values, *cells], False
 
 
 def _base_iterator(mapping: Any) -> Any:

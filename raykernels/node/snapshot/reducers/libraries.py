@@ -7,7 +7,7 @@ import itertools
 import sys
 from typing import Any
 
-from .base import Reduction, Refused, blank, context, copied, reduces, refuse
+from .base import Reduction, Refused, blank, context, copied, reduces, refuse, set_state
 
 refuse("a Ray actor handle", "ray", "ActorHandle", "ClientActorHandle")
 refuse("a Ray placement group", "ray", "PlacementGroup")
@@ -37,6 +37,13 @@ def _script_magics(magics: Any) -> Reduction:
     state = copied(magics, _event_loop_finalizer=None)
     state[2]["_trait_values"] = {**magics._trait_values, "event_loop": None}
     return state
+
+
+@reduces("plotly", "BaseFigure")
+def _chart(figure: Any) -> Reduction:
+    """Its own state is only what is drawn."""
+    state = {name: value for name, value in vars(figure).items() if name in ("_config", "_px_trendlines")}
+    return *figure.__reduce__()[:2], state, None, None, set_state
 
 
 @reduces("matplotlib", "Figure")
