@@ -76,6 +76,7 @@ class Comparison:
             self._compare(*(self._queue or self._collections).popleft())
         for cache in self._caches:  # last, since one may have been reached under another name
             self._adopt(*cache)
+            self._forget_stale_entries(*cache)
         # Carrying the differences between two versions of a package would mix them.
         self.changes = [change for change in self.changes if change.name.partition(".")[0] not in self._upgraded]
 
@@ -120,6 +121,15 @@ class Comparison:
         """Take an object for the fresh one in its place, without comparing them."""
         if fresh not in self.objects and id(obj) not in self.owned:
             self._bind(obj, fresh, step)
+
+    def _forget_stale_entries(self, cache: Any, fresh: int, step: Step) -> None:
+        """An import may put into a cache what a later change made wrong, and what this process has dropped since."""
+        if self.objects.get(fresh) is cache and issubclass(type(cache), dict) and self._nodes[fresh][1]:
+            _, keys, tokens, split, _, _ = self._reader.read(cache)
+            entries = dict(zip(keys[split:], tokens[split:], strict=True))
+            for (side, key), (token, _) in self._parts_of(fresh).items():
+                if side == ITEM and token is not None and entries.get(key) != token and not exempt.is_address(key):
+                    self._note(fresh, (side, key), remove_item, (cache, key))
 
     def _parts_of(self, number: int) -> dict[tuple[int, Any], tuple[Any, int | None]]:
         """The token of each part of a fresh node, and its number if it is a node, by side and key."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import array as standard_array
 import importlib
+import itertools
 import mmap
 import pickle
 import sys
@@ -96,6 +97,11 @@ def _array(array: Any) -> Reduction | None:
     if root is array or _is_only_view(array, root) or _dense(root) is None:
         return _owner(array)
     return _view_of(array, root if type(root) is kind else _plain(root), _start(array) - _start(root))
+
+
+@reduces("numpy", "flatiter")
+def _flat_iterator(iterator: Any) -> Reduction:
+    return flat_iterator, (iterator.base, iterator.index)
 
 
 def _plain(array: Any) -> Any:
@@ -275,6 +281,12 @@ def make_array(data: Any, shape: Any, dtype: Any, strides: Any, is_writable: boo
         array = array.copy("K")
     array.flags.writeable = is_writable
     return array
+
+
+def flat_iterator(array: Any, index: int) -> Any:
+    iterator = array.flat
+    next(itertools.islice(iterator, index, index), None)
+    return iterator
 
 
 def fill_read_only(array: Any, state: Any) -> None:

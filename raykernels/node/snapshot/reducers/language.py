@@ -95,7 +95,10 @@ def _weak_reference(reference: Any) -> Reduction:
 
 @reduces("weakref", "ProxyType", "CallableProxyType")
 def _weak_proxy(proxy: Any) -> Reduction:
-    return weakref.proxy, (proxy.__repr__.__self__,)
+    try:
+        return weakref.proxy, (proxy.__repr__.__self__,)
+    except ReferenceError:
+        return weakref.proxy, (set(),)  # which dies with the unpickler
 
 
 @reduces("weakref", "WeakKeyDictionary", "WeakValueDictionary")
