@@ -117,6 +117,8 @@ class Reader:
             id(types.CellType): self._read_cell,
             id(types.FunctionType): self._read_function,
         }
+        self._found: dict[int, tuple[Any, Shape]] = {}
+        """What `find` has read, since many paths share their first steps."""
         self.tokens = Tokenizer(tuple(_FIELDS)).tokens
 
     def read(self, obj: Any) -> Shape:
@@ -139,7 +141,9 @@ class Reader:
             if issubclass(type(obj), types.ModuleType):
                 parts = attributes_of(obj)
             else:
-                _, keys, _, split, values, _ = self.read(obj)
+                if id(obj) not in self._found:
+                    self._found[id(obj)] = obj, self.read(obj)
+                _, keys, _, split, values, _ = self._found[id(obj)][1]
                 parts = dict(itertools.islice(zip(keys, values, strict=True), *((split, None) if side else (split,))))
             if key not in parts:
                 raise LookupError(f"there is no {spell(path)} any more")

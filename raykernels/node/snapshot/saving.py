@@ -59,7 +59,7 @@ class Saving:
         try:
             comparison = self._look(trial)
             while True:
-                with _draft(path) as (file, draft):
+                with _draft(path) as (file, draft), without_collection():
                     self._dump(file, comparison)
                     failures, is_fatal = trial.load(draft)
                     self._note_load_failures(failures, is_fatal)
