@@ -29,6 +29,8 @@ class Shutdown:
         self._attributes = {module: set(vars(module)) for module in (sys, builtins)}
 
     def exit(self) -> NoReturn:
+        if any(not thread.daemon for thread in threading.enumerate() if thread is not threading.current_thread()):
+            _flush_files()  # if that thread never ends, the process is killed
         threading._shutdown()  # type: ignore[attr-defined]  # waits for threads and executors
         atexit._run_exitfuncs()
         _flush_files()
