@@ -94,6 +94,8 @@ class Claim(Struct, frozen=True, tag="Claim"):
     """Whether it comes from another actor, and must have all that `frozen` lists."""
     wheels: str = ""
     """The path of an archive with the wheels of what `%pip` had installed."""
+    replaced: Layers | None = None
+    """The layers that the kernel had, if it is restarting with other packages."""
 
 
 class Ready(Struct, frozen=True, tag="Ready", rename={"nanny": "keeper"}):

@@ -47,8 +47,8 @@ def about_packages(file: Path, needed: list[Requirement], installed: Installed) 
     for requirement in needed:
         name = canonicalize_name(requirement.name)
         version = installed.versions.get(name)
-        # No option changes the kernel's Ray.
-        if name == "ray" or (requirement.marker and not requirement.marker.evaluate(installed.markers)):
+        # No option changes the kernel's Ray, or its raykernels.
+        if name in ("ray", "raykernels") or (requirement.marker and not requirement.marker.evaluate(installed.markers)):
             continue
         if version is None:
             unmet[name] = f"{name} is missing"

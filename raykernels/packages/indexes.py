@@ -22,7 +22,7 @@ import platformdirs
 from msgspec.structs import replace
 
 from ..errors import InvalidRequest
-from ..wire.packages import PYPROJECT, PackageSpec
+from ..wire.packages import LOCK_FILE, PYPROJECT, PackageSpec
 from .text import read_text
 
 Settings = dict[str, str]
@@ -191,11 +191,20 @@ def redact(text: str) -> str:
     return _SECRET_IN_URL.sub("", text) if "://" in text else text
 
 
+def _redact_lock(lock: bytes) -> bytes:
+    """uv keeps the credentials of a direct URL in its lock file. The query of a git source is no secret."""
+    if b"@" in lock:
+        lock = re.sub(rb'://(?!git@)[^/\s"]*@', b"://", lock)
+    return re.sub(rb'(url = "[^"?]*)\?[^"]*', rb"\1", lock) if b"?" in lock else lock
+
+
 def without_secrets(spec: PackageSpec) -> PackageSpec:
     index = {key: redact(value) for key, value in spec.index.items() if key != NETRC and not _LOGIN.fullmatch(key)}
     files = dict(spec.files)
     if PYPROJECT in files:
         files[PYPROJECT] = redact(files[PYPROJECT].decode()).encode()
+    if LOCK_FILE in files:
+        files[LOCK_FILE] = _redact_lock(files[LOCK_FILE])
     return replace(
         spec,
         requirements=tuple(map(redact, spec.requirements)),

@@ -16,6 +16,7 @@ from packaging.requirements import Requirement
 from packaging.tags import sys_tags
 from packaging.utils import parse_wheel_filename
 
+from .. import __version__
 from ..errors import InvalidRequest
 from ..wire.packages import LOCK_FILE, PYPROJECT, PackageSpec
 from . import indexes, installed, lockfile
@@ -25,6 +26,7 @@ from .text import named_requirements
 _PROGRESS = ("Resolved", "Download", "Building", "Built", "Updating", "Installed")
 _NOT_FOR_US = ("VIRTUAL_ENV", "UV_LOCKED", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL", "UV_REQUIRE_HASHES", "UV_EXACT")
 _RAY = re.compile(r"ray(?![\w.-])", re.I)
+_RAYKERNELS = re.compile(r"raykernels(?![\w.-])", re.I)
 MAX_QUOTED = 3000
 
 
@@ -81,9 +83,11 @@ class Installer:
         versions = {name: distribution.version for name, distribution in of_node.items()}
         differing = {each.name for each in locked if each.kind != "registry" or versions.get(each.name) != each.version}
         skipped = {each.name for each in locked if each.name not in differing or each.kind in lockfile.FOLDERS}
-        skipped |= {"ray", *_fitting(wheels)}
+        skipped |= {"ray", "raykernels", *_fitting(wheels)}
         if "ray" in differing and "ray" in versions:
-            self._keep_ray(versions["ray"])
+            self._keep("Ray", versions["ray"])
+        if any(each.name == "raykernels" and each.version not in ("", __version__) for each in locked):
+            self._keep("raykernels", __version__)
         arguments = ["sync", "--frozen", *(f"--no-install-package={name}" for name in sorted(skipped))]
         self._run(arguments, folder, UV_PROJECT_ENVIRONMENT=str(prefix))
         for name in ("_virtualenv.pth", "_virtualenv.py"):  # the prefix is a layer, and no environment of its own
@@ -100,13 +104,19 @@ class Installer:
         if ray := of_node.get("ray"):
             # As a requirement, Ray also keeps its own dependencies at versions that it works with.
             requirements.append(f"ray=={ray.version}")
-            asked = self._requirements_of_ray(folder)
+            asked = self._asked_for(_RAY, folder)
             if not all(requirement.specifier.contains(ray.version, prereleases=True) for requirement in asked):
-                self._keep_ray(ray.version)
+                self._keep("Ray", ray.version)
                 extras = sorted({extra for requirement in asked for extra in requirement.extras})
                 overrides.append(f"ray[{','.join(extras)}]=={ray.version}")
                 constraints = [line for line in constraints if not _RAY.match(line)]
         arguments = [*self._spec.options, *self._index_options()]
+        # The kernel's process is raykernels' own code, and must be of the same release as its supervisor.
+        asked = self._asked_for(_RAYKERNELS, folder)
+        if any(each.url or not each.specifier.contains(__version__, prereleases=True) for each in asked):
+            self._keep("raykernels", __version__)
+            (folder / "kept.txt").write_text("raykernels", "utf-8")
+            arguments.append("--excludes=kept.txt")
         for option, lines in (("requirements", requirements), ("constraints", constraints), ("overrides", overrides)):
             if lines:
                 (folder / f"{option}.txt").write_text("\n".join(lines), "utf-8")
@@ -115,14 +125,17 @@ class Installer:
             arguments.append(f"--requirements={PYPROJECT}")
         self._install(prefix, folder, arguments)
 
-    def _requirements_of_ray(self, folder: Path) -> list[Requirement]:
+    def _asked_for(self, name: re.Pattern[str], folder: Path) -> list[Requirement]:
         lines = [*self._spec.requirements, *self._spec.constraints]
         if PYPROJECT in self._spec.files:
-            lines += indexes.read_toml(folder / PYPROJECT)["project"].get("dependencies", [])
-        return list(named_requirements(line for line in lines if _RAY.match(line)))
+            table = indexes.read_toml(folder / PYPROJECT)
+            lines += table["project"].get("dependencies", [])
+            lines += [line for line in table.get("dependency-groups", {}).get("dev", []) if isinstance(line, str)]
+        return list(named_requirements(line for line in lines if name.match(line)))
 
-    def _keep_ray(self, version: str) -> None:
-        self.warning = f"Ray stays at {version}, which the cluster runs, though packages asks for another version."
+    def _keep(self, name: str, version: str) -> None:
+        kept = f"{name} stays at {version}, which the cluster runs, though packages asks for another version."
+        self.warning = f"{self.warning} {kept}".strip()
 
     def _index_options(self) -> list[str]:
         return ["--no-index"] if indexes.NO_INDEX in self._settings else []

@@ -146,6 +146,11 @@ class Builder:
             return Overlay(built.with_name("overlay"), built)
         return Overlay(self._scratch / ".packages" / _interpreter())
 
+    def installed_by_pip(self, layers: Layers) -> dict[str, str]:
+        """Return the versions in the overlay of a kernel that had these layers."""
+        built = self._entry(layers.built) / "prefix" if layers.built else None
+        return installed.versions([self.usual_overlay(built, layers.overlay).site])
+
     def overlay(self, kernel: str, frozen: Frozen | None, *, arriving: bool) -> Overlay:
         """Return the kernel's overlay, ready for use.
 

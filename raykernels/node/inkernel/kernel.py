@@ -255,7 +255,7 @@ def run(pipe: socket.socket, folder: Path, preload: Sequence[str], *, forked: bo
     if not isinstance(claim, Claim):
         return
     try:
-        overlay = packages.prepare(claim, pipe) if forked else packages.current()
+        overlay = packages.prepare(claim, pipe, folder) if forked else packages.current()
         if forked and not (_is_fit(claim, overlay, preload) and stamp == app.config_stamp()):
             return protocol.send(pipe, Unfit())
         (folder / CLAIMED).touch()

@@ -32,8 +32,13 @@ _given_to_tasks: dict[str, str] | None = None
 """What `%pip` had installed when the tasks last got it, or the user was last told that they would not."""
 
 
-def prepare(claim: Claim, pipe: socket.socket) -> Overlay:
-    """Build what the claim needs, and report progress on `pipe`. This runs in the kernel's sandbox, if it has one."""
+def prepare(claim: Claim, pipe: socket.socket, home: Path) -> Overlay:
+    """Build what the claim needs, and report progress on `pipe`. This runs in the kernel's sandbox, if it has one.
+
+    A build may be killed while its files hold credentials. So they go in the kernel's `home`, which the nanny removes.
+    """
+    if "TMPDIR" not in claim.ours:  # a sandbox has its own already
+        tempfile.tempdir = str(home / "tmp")
     for folder in source_folders(claim):  # Python would remember that it is missing, though the mirror soon brings it
         os.makedirs(folder, exist_ok=True)
     builder = layers.Builder(
@@ -43,7 +48,17 @@ def prepare(claim: Claim, pipe: socket.socket) -> Overlay:
         lambda text, warning=False: protocol.send(pipe, Progress(text, warning)),
         Path(claim.wheels) if claim.wheels else None,
     )
-    return builder.overlay(claim.kernel_id, claim.frozen, arriving=claim.arriving)
+    before = builder.installed_by_pip(claim.replaced) if claim.replaced else {}
+    overlay = builder.overlay(claim.kernel_id, claim.frozen, arriving=claim.arriving)
+    now = installed.versions([*overlay.sites, *installed.node_sites()]) if before else {}
+    if lost := sorted(f"{name} {version}" for name, version in before.items() - now.items()):
+        more = f" and {len(lost) - 10} more" if lost[10:] else ""
+        text = (
+            f"The kernel has other packages now, and so lacks what %pip had installed: {', '.join(lost[:10])}{more}. "
+            "Add what you need to packages, or install it again."
+        )
+        protocol.send(pipe, Progress(text, warning=True))
+    return overlay
 
 
 def failure(error: Exception, claim: Claim) -> Failed:

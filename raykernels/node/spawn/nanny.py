@@ -153,7 +153,7 @@ class Nanny:
     def _exec_kernel(self, claim: Claim, pipe: socket.socket) -> None:
         """Start a new program as the kernel. This runs in the child, since only a sandbox may read what it made."""
         try:
-            overlay = packages.prepare(claim, pipe)
+            overlay = packages.prepare(claim, pipe, self._folder)
         except packages.FAILURES as error:
             return protocol.send(pipe, packages.failure(error, claim))
         if claim.kernel_name:

@@ -43,7 +43,7 @@ class Packages:
         self._frozen: Frozen | None = None
         self._download: Transfer | None = None
         """It is set while the kernel is arriving from another actor, and fetches its archive of wheels."""
-        self._warning = ""
+        self._warnings: list[str] = []
 
     @property
     def label(self) -> str | None:
@@ -58,12 +58,16 @@ class Packages:
         """Start a process with `attempt`, which is given a function that puts the packages into its claim."""
         request = self._assignment().request
         spec = launch.packages or self._of_profile()
+        replaced = None
         if spec != self._spec and not self._download:
+            replaced = self._frozen.layers if self._frozen else None
             self._frozen = None
         self._spec = spec
+        self._warnings = []
         fields: dict[str, Any] = {
             "packages": spec,
             "frozen": self._frozen,
+            "replaced": replaced,
             "arriving": self._download is not None,
             "preload": request.preload if request.has_packages else (),
         }
@@ -99,13 +103,16 @@ class Packages:
 
     def on_progress(self, progress: Progress) -> None:
         if progress.warning:
-            self._warning = progress.text
+            if progress.text in self._warnings:  # a new interpreter repeats what the prewarmed kernel said
+                return
+            self._warnings = [*self._warnings[-9:], progress.text]
         if not self._download:  # an arriving kernel has no clients yet
             self.notice(progress.text, good=not progress.warning, progress=not progress.warning)
 
     def missing(self, process: Process) -> dict[str, str]:
         """Return the packages that an arriving kernel has lost, each with the reason."""
-        reason = " ".join(self._warning.split())[:500].rstrip(".") or "it could not be installed"
+        warning = self._warnings[-1] if self._warnings else ""
+        reason = " ".join(warning.split())[:500].rstrip(".") or "it could not be installed"
         return {f"the package {name} {version}": reason for name, version in process.ready.missing.items()}
 
     async def list(self, process: Process) -> Installed:

@@ -3,8 +3,10 @@
 import concurrent.futures
 import importlib.metadata
 import os
+import socket
 import subprocess
 import sys
+import tempfile
 import time
 
 import pytest
@@ -12,8 +14,11 @@ from support import python
 from wheels import lock, publish, pyproject, serving, wheel
 
 from raykernels.errors import InvalidRequest
-from raykernels.packages import installed, layers, reading, store
+from raykernels.node import protocol
+from raykernels.node.inkernel import packages
+from raykernels.packages import installed, installer, layers, reading, store
 from raykernels.sync.project import Project
+from raykernels.wire.packages import PackageSpec
 
 RAY = importlib.metadata.version("ray")
 
@@ -112,6 +117,19 @@ def test_the_nodes_ray_is_kept(site, kind):
     assert site.said[0].startswith(f"Ray stays at {RAY}")
 
 
+@pytest.mark.parametrize("kind", ["list", "dev group", "lock"])
+def test_the_nodes_raykernels_is_kept(site, kind):
+    publish(site.index, "raykernels", "999")
+    publish(site.index, "alpha")
+    given = ["alpha", "raykernels==999"]
+    if kind != "list":
+        given = pyproject(site.project, ["alpha"], "[dependency-groups]\ndev = ['raykernels==999']")
+    if kind == "lock":
+        given = lock(site.project, f"--default-index={site.environ['UV_DEFAULT_INDEX']}", f"--python={sys.executable}")
+    assert built(site.overlay(given)) == {"alpha": "1.0"}
+    assert site.said[-1].startswith("raykernels stays at ")
+
+
 def test_a_package_that_needs_another_ray_is_refused(site):
     publish(site.index, "alpha", requires=["ray<2"])
     with pytest.raises(InvalidRequest, match=r"alpha.* ray<2"):
@@ -172,6 +190,45 @@ def test_credentials_reach_the_index_and_no_file(site, way):
         assert built(site.overlay(["alpha"], **environ[way])) == {"alpha": "1.0"}
     files = [file for file in (site.folder / "a").rglob("*") if file.is_file() and not file.is_symlink()]
     assert not [file for file in files if b"hunter2" in file.read_bytes()]
+
+
+def test_a_password_in_a_lock_file_is_not_recorded_for_ray(site):
+    file = wheel(site.folder / "private", "alpha")
+    with serving(site.folder / "private", "me:hunter2") as address:
+        pyproject(site.project, [f"alpha @ http://me:hunter2@{address}/{file.name}?token=hunter2"])
+        assert "hunter2" in lock(site.project, "--no-cache", f"--python={sys.executable}").read_text()
+        overlay = site.overlay("auto")
+    build = layers.build_of(overlay.built)
+    assert "hunter2" not in repr(build)
+    with (archive := site.folder / "archive").open("wb") as wheels:
+        layers.write_wheels(overlay, wheels, [layers.BUILT])
+    of_worker = layers.Builder(site.folder / "b", build.spec, site.environ, site.say, archive)
+    assert installed.versions([of_worker.built(layers.freeze(overlay)) / installed.SITE]) == {"alpha": "1.0"}
+
+
+def test_a_restart_with_other_packages_names_what_pip_had_installed(site, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    publish(site.index, "alpha")
+    overlay = site.overlay(["alpha"])
+    site.install(overlay, wheel(site.project, "mine"))
+    claim = protocol.Claim(str(site.folder / "a"), "", {}, {}, replaced=layers.names_of(overlay))
+    ours, theirs = socket.socketpair()
+    with ours:
+        with theirs:
+            packages.prepare(claim, theirs, site.folder)
+        assert "lacks what %pip had installed: mine 1.0." in protocol.receive(ours).text
+
+
+def test_a_builds_temporary_files_are_in_the_kernels_folder(site, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    (site.folder / "tmp").mkdir()
+    used = []
+    monkeypatch.setattr(installer.Installer, "_run", lambda self, arguments, folder, **more: used.append(folder))
+    claim = protocol.Claim(str(site.folder / "a"), "", {}, {}, packages=PackageSpec("alpha", ("alpha",)))
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        packages.prepare(claim, theirs, site.folder)
+    assert [folder.parent for folder in used] == [site.folder / "tmp"]
 
 
 def test_another_node_builds_the_same_versions(site):
