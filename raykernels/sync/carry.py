@@ -59,6 +59,10 @@ class Entry(Struct, frozen=True, array_like=True):
     def path(self) -> str:
         return os.fsdecode(self.raw_path)
 
+    @property
+    def is_readable(self) -> bool:
+        return bool(self.mode & stat.S_IRUSR)
+
 
 class _Manifest(Struct):
     packed: list[Entry]
@@ -113,7 +117,7 @@ class Carrier:
         for entry in entries:
             if on_shared_storage and entry.area == "scratch":
                 shared.append(entry)
-            elif entry.size <= room and len(packed) < MAX_FILES:
+            elif entry.is_readable and entry.size <= room and len(packed) < MAX_FILES:
                 packed.append(entry)
                 room -= entry.size
             else:
@@ -121,6 +125,8 @@ class Carrier:
 
         def why(entry: Entry) -> str:
             fate = f"it stays on {socket.gethostname()}" if entry.area == "scratch" else "it is deleted with TMPDIR"
+            if not entry.is_readable:
+                return f"its permissions let nobody read it, so {fate}"
             return (
                 f"it is {format_size(entry.size)}, and the files that move with a kernel may hold "
                 f"{format_size(max_size)} and number {MAX_FILES:,} in all, so {fate}"
@@ -180,7 +186,9 @@ class Carrier:
             if Folder(self._scratch).look(entry.path) is None:
                 problems[entry] = "it stayed in the old node's scratch, which this node does not share"
         log.info("Unpacked %d of the kernel's files and folders; %d failed.", len(manifest.packed), len(problems))
-        return Arrival(self._describe(list(problems), tmp, problems.__getitem__), notices[:_MAX_NAMED])
+        if rest := notices[_MAX_NAMED:]:
+            notices[_MAX_NAMED:] = [f"This node had {len(rest):,} more such files. Each now has .earlier- in its name."]
+        return Arrival(self._describe(list(problems), tmp, problems.__getitem__), notices)
 
     def link_homes(self, home: Path, *, displace: bool) -> None:
         """Make the paths into the kernel's earlier TMPDIRs, which its variables may hold, lead to the present one.
@@ -265,7 +273,7 @@ def _walk(
     folders = [top]
     while folders:
         parent = folders.pop()
-        with logs.ignoring(f"list {folder.path / parent}", OSError), folder.enter(parent) as inside:
+        with logs.ignoring(f"list {folder.path / parent}", OSError, RayKernelsError), folder.enter(parent) as inside:
             for name in inside.names():
                 path = f"{parent}/{name}" if parent else name
                 if path in without or is_clutter(path):

@@ -102,3 +102,26 @@ def test_shared_scratch_is_not_packed_but_is_checked_on_arrival(tmp_path, monkey
     selection, arrival = first.move_to(Stay(tmp_path, node))
     assert selection.skipped == {}
     assert len(arrival.skipped) == lost
+
+
+def test_a_kernel_that_deleted_its_tmpdir_still_moves(tmp_path):
+    first, second = Stay(tmp_path, "a"), Stay(tmp_path, "b")
+    put(first.scratch, {"kept": "1"})
+    first.tmp.rmdir()
+    first.move_to(second)
+    assert tree(second.scratch) == {"kept": b"1"}
+
+
+def test_a_file_that_cannot_be_read_is_skipped_by_name(tmp_path):
+    first, second = Stay(tmp_path, "a"), Stay(tmp_path, "b")
+    (first.scratch / "locked").touch(mode=0)
+    selection, _ = first.move_to(second)
+    assert "permissions" in selection.skipped[f"file {first.scratch}/locked"]
+
+
+def test_the_files_that_got_another_name_are_all_counted(tmp_path):
+    first, second = Stay(tmp_path, "a"), Stay(tmp_path, "b")
+    put(first.scratch, dict.fromkeys(map(str, range(25)), "ours"))
+    put(second.scratch, dict.fromkeys(map(str, range(25)), "another's"))
+    _, arrival = first.move_to(second)
+    assert "5 more such files" in arrival.notices[-1]
