@@ -19,12 +19,15 @@ from .rules import MAX_NAMES, above
 
 _MAX_MENTIONS = 2000
 _MAX_LENGTH = 1000
+_MAX_CODE = 100_000
+"""How many characters of a cell are searched. Matching a string takes nearly 200 bytes of memory for each."""
 _MANY_MATCHES = 200
 """A pattern with more matches than this stands for the folder that holds them."""
 _TOKEN = re.compile(
     r"""^[ \t]*(?:\w+[ \t]*=[ \t]*)?(?:!(?!=)|%(?:cat|cd|cp|load|ls|pip|pushd|run|sx|system)\b)(?P<command>.*)
       | \#.*
-      | (?P<prefix>\b[rRbBfFuU]{1,2})?(?P<quote>'''|\"\"\"|'|")(?P<text>(?:\\[\s\S]|[^\\])*?)(?P=quote)""",
+      | (?P<prefix>\b[rRbBfFuU]{1,2})?(?P<quote>'''|\"\"\"|'|")
+        (?P<text>(?:\\[\s\S]|[^\\])*?)(?:(?P=quote)|\\?\Z)""",
     re.VERBOSE | re.MULTILINE,
 )
 _SHELL_CELL = re.compile(r"\s*%%(?:bash|sh|script|sx|system)\b")
@@ -35,6 +38,7 @@ _SCHEME = re.compile(r"^(?:sqlite:///|duckdb:///|file:|local://)")
 
 def mentions(code: str) -> Iterator[list[str]]:
     """Yield each thing that may be a path, as a list of readings of it. The likeliest reading comes first."""
+    code = code[:_MAX_CODE]
     if _SHELL_CELL.match(code):
         yield from ([word] for word in words(code))
         return

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import tracemalloc
 
 import pytest
 from mirrors import end, on_a_loop, put, suspends, tree, until, world  # noqa: F401
@@ -66,6 +67,20 @@ def test_what_a_cell_names(tmp_path, code, named):
     put(tmp_path, PROJECT)
     reasons = {"data": GIT_RULES, "models": GIT_RULES, ".env": HIDDEN, "data/private.csv": OWN_RULES}
     assert named_paths(code, tmp_path, "notebooks", LeftOut(reasons, Scope())) == named
+
+
+@pytest.mark.parametrize("piece", ["ab/d", r"a\"b", "\\\\"])
+def test_a_cell_with_megabytes_of_pasted_data_is_searched_in_little_memory(tmp_path, piece):
+    put(tmp_path, PROJECT)
+    code = f'''open("../data/raw.csv"); pasted = "{piece * 10**6}"'''
+    tracemalloc.start()
+    try:
+        named = named_paths(code, tmp_path, "notebooks", LeftOut({"data": GIT_RULES}, Scope()))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert named == ["data/raw.csv"]
+    assert peak < 50 * 2**20
 
 
 @on_a_loop
