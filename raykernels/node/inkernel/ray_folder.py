@@ -149,7 +149,8 @@ class _Job:
         left += [path for path in crowded if path in self._paths or (self._root / path / "__init__.py").is_file()]
         stage = Path(tempfile.mkdtemp(prefix=f"{OURS}-modules-"))
         self._cleanup.callback(shutil.rmtree, stage, ignore_errors=True)
-        (stage / ray_worker.MARK).touch()
+        # Ray gives jobs whose working_dirs have the same content one folder, with all that their tasks wrote there.
+        (stage / ray_worker.MARK).write_text(self._name)
         for path in {path for paths in modules.values() for path in paths}:
             (stage / path).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(self._root / path, stage / path)

@@ -38,3 +38,12 @@ def test_modules_go_without_the_data_and_within_the_limit(tmp_path, monkeypatch,
     assert environment["py_modules"] == ["gcs://own.zip"]
     assert "will not have huge" in capsys.readouterr().err
     assert hook({"working_dir": "mine"}) == {"working_dir": "mine"}
+
+
+def test_two_jobs_with_the_same_modules_do_not_share_a_folder_in_rays_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("RAYKERNELS_WORKDIR", str(tmp_path))
+
+    def uploaded():
+        return {path.name: path.read_bytes() for path in Path(hook({})["working_dir"]).iterdir()}
+
+    assert uploaded() != uploaded()
