@@ -80,7 +80,7 @@ class OutsideWrites:
             return
         from ...sync.mentions import mentions
 
-        accounted_for = (f"{self._above[1]}/", f"{os.environ.get('TMPDIR')}/", *_NOT_FILES)
+        accounted_for = (f"{self._above[1]}/", *_NOT_FILES)
         for text in itertools.islice(itertools.chain.from_iterable(mentions(code)), _MOST):
             if not (text.startswith(("/", "~/", "../")) and text.isprintable()):
                 continue

@@ -12,7 +12,7 @@ def run(tmp_path, monkeypatch, capsys):
     mirror = tmp_path / "scratch/workdirs/0123456789ab/notebooks"
     mirror.mkdir(parents=True)
     monkeypatch.chdir(mirror)
-    monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))  # as in a sandbox, where it is /tmp
     writes = OutsideWrites(mirror)
 
     def run(code):
