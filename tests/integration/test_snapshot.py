@@ -488,4 +488,4 @@ def test_on_ray_finished_references_and_the_job_survive_and_running_work_would_b
     assert kernel.hibernate(force=True).doubts == {}
     assert value(kernel, "ray.is_initialized() and ray.get_runtime_context().namespace") == "mine"
     both = "a = Counter.remote()\nray.get([*refs['nested'], double.remote(2), a.get.remote()])"
-    assert value(kernel, both) == [(2, "yes"), (4, "yes"), 7]
+    assert value(kernel, both) == [[2, "yes"], [4, "yes"], 7]
