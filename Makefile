@@ -27,8 +27,6 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.%: setup.py | $(BIN)/python
-	@# On Linux, PyPI's torch brings several GB of CUDA. Where the CPU build cannot be had, the next line takes that one.
-	-$(if $(filter test,$*),$(BIN)/python -m pip install --quiet --no-deps --retries 0 torch==2.13.0 --index-url https://download.pytorch.org/whl/cpu)
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	@# An optional checker that costs each process which imports jsonschema several seconds. The tests start dozens.
 	$(if $(filter test,$*),$(BIN)/python -m pip uninstall --quiet --yes rfc3987-syntax)

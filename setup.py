@@ -34,7 +34,7 @@ extras["test"] = [
     "pytest-xdist",
     "scikit-learn",
     "seaborn",
-    "torch==2.13.0",  # The Makefile tries its CPU build first.
+    "torch==2.13.0",
     "tqdm",
     "xarray",
 ]

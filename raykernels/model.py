@@ -228,7 +228,7 @@ def facts_of(info: KernelInfo) -> dict[str, object]:
         "Use": _use(info),
         "Isolation": f"{info.isolation}, by {info.sandbox.method}" if info.sandbox else info.isolation,
         "Gaps": info.sandbox and "; ".join(info.sandbox.gaps.values()),
-        "Packages": info.packages,
+        "Packages": getattr(info, "packages", None),  # a running client of release 0.1 draws its own infos with this
         "Scratch": info.scratch,
         "Idle": _since(info.idle_since),
         "Age": _since(info.created),
