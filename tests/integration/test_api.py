@@ -231,7 +231,7 @@ def test_a_request_that_must_wait_says_so(cluster, start, capsys):
         ({"memory": 1e30}, "more than Ray can count"),
         ({"num_cpus": 1e30}, "more than Ray can count"),
         ({"name": "a\ud800"}, "not usable"),
-        ({"env": {"A": "\ud800"}}, "lone surrogate"),
+        ({"env": {"A": "\ud800"}}, "invalid text"),
         ({"resources": {"\udc80": 1}}, "lone surrogate"),
         ({"runtime_env": {"env_vars": {"A": "\ud800"}}}, "lone surrogate"),
         ({"namespace": "../x"}, "not usable"),

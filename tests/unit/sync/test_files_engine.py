@@ -230,7 +230,10 @@ async def test_past_the_limits_the_small_things_still_go(world, monkeypatch):
     assert tree(there) == wanted
     assert world.told("Music, photos (past the limit of 40 files") == len(world.notices) == 1
 
-    put(there, {f"unpacked/{n}": "" for n in range(60)} | {"out.txt": "4"})
+    # The folder appears whole, since a scan in another thread could rightly fetch it while it was still small.
+    put(world.root, {f"unpacked/{n}": "" for n in range(60)})
+    (world.root / "unpacked").rename(there / "unpacked")
+    put(there, {"out.txt": "4"})
     await until(lambda: world.told("Staying on the node") and (world.folder / "out.txt").exists())
     assert not (world.folder / "unpacked").exists()
 
