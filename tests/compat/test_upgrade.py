@@ -244,14 +244,22 @@ def test_an_old_template_actor_starts_the_new_fork_server(old_kernel_process):
 
 
 def test_an_old_nanny_starts_the_new_kernel(old_kernel_process, tmp_path):
-    old_kernel_process(f"""
+    for name in ("scratch", "tmp"):
+        (tmp_path / name).mkdir()
+    answer = old_kernel_process(f"""
+        environment, protocol, folder = raykernels.node.environment, raykernels.node.protocol, {str(tmp_path)!r}
+        claim = protocol.Claim(folder + "/scratch", folder, dict(), dict())
+        variables = os.environ | environment.for_kernel(claim, pathlib.Path(folder))
         ours, theirs = socket.socketpair()
-        command = [*raykernels.node.environment.python_command("kernel"), str(theirs.fileno()), {str(tmp_path)!r}]
-        kernel = subprocess.Popen(command, pass_fds=[theirs.fileno()])
-        None
+        command = [*environment.python_command("kernel"), str(theirs.fileno()), folder]
+        kernel = subprocess.Popen(command, pass_fds=[theirs.fileno()], env=variables)
+        theirs.close()
+        protocol.send(ours, claim)
+        answer = protocol.receive(ours)
+        kernel.kill()
+        repr(answer)
     """)
-    until((tmp_path / "connection.json").exists)
-    assert old_kernel_process("ours.close()\nkernel.wait()") == 0
+    assert answer.startswith("Ready(")
 
 
 @pytest.mark.parametrize("old", ["client.mourner", "cluster.boot", "cluster.embedded"])
