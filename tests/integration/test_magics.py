@@ -72,6 +72,7 @@ def test_loading_imports_next_to_nothing():
     imported = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert [name for name in imported if not name.startswith("IPython")] == [
         "raykernels",
+        "raykernels.compat",
         "raykernels.jupyter",
         "raykernels.jupyter.magics",
     ]
