@@ -20,7 +20,9 @@ SHAPES = [{"CPU": 1}, {"CPU": 0.5}, {"CPU": 2, "memory": 4 * GIB}, {"CPU": 1, "G
 
 def cluster(seed, count, **settings):
     nodes = {str(n): {"CPU": 8, "memory": 16 * GIB, **({} if n % 2 else {"GPU": 2})} for n in range(count)}
-    return World(seed, nodes, park_after=Seconds(0), **settings)
+    world = World(seed, nodes, park_after=Seconds(0), **settings)
+    world.start_takes = 0.001  # these tests time the queue
+    return world
 
 
 def arrive(world, clients, want, lasts, namespace):

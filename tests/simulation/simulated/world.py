@@ -404,7 +404,7 @@ class World:
             for name, free in self.free().items():
                 if covers(free, group.resources) and matches(group.selector, {"name": name, "ray.io/node-id": name}):
                     group.node = name
-                    group.ready.set_result(None)
+                    self.ray.at(self.loop.time() + 0.02, group.ready.set_result, None)
                     break
 
     def lose_node(self, name):
