@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from ... import logs
 from ...errors import AccessDenied, InvalidRequest, KernelDied, KernelNotFound, RayKernelsError
 from ...model import KernelInfo, Request, State
+from ...net.connection import ConnectionLost
 from ...net.retry import Backoff
 from ...net.rpc import Remote
 from ...net.tasks import Changes, TaskGroup, limited, outcome
@@ -214,7 +215,7 @@ class Follower:
                 if self.info.created != created:  # otherwise it had only been out of reach, and is as it was
                     return
             elif self.phase == Phase.HIBERNATED and self.request:
-                with logs.ignoring("have the snapshot deleted", InvalidRequest):
+                with logs.ignoring("have the snapshot deleted", InvalidRequest, ConnectionLost):
                     await self.link.ask(ops.StopKernel(self.info.id, "it was restarted while hibernated"))
                 self.on_gone(KernelDied("The kernel was restarted."))
             elif self.phase != Phase.READY:
