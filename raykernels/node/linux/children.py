@@ -9,16 +9,18 @@ import signal
 import socket
 import sys
 import traceback
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Protocol
 
 import psutil
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
+WRITER = "rk-checkpoint"
+WRITER_NICENESS = 10
 libc = ctypes.CDLL(None, use_errno=True)
 
 
-def _prctl(option: int, value: int) -> None:
+def _prctl(option: int, value: int | bytes) -> None:
     if sys.platform == "linux":
         libc.prctl(option, value, 0, 0, 0)
 
@@ -146,3 +148,27 @@ def kill_children(spare: Collection[int] = ()) -> None:
         for pid in targets:
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(pid, 0)
+
+
+def become_checkpoint_writer() -> None:
+    """Lead a new session under a name by which `checkpoint_writers` knows it, and yield CPU and memory to others."""
+    os.setsid()
+    os.nice(WRITER_NICENESS)
+    # Linux shares the CPU between sessions first, and only then by each process's niceness.
+    for name, value in (("autogroup", WRITER_NICENESS), ("oom_score_adj", 1000)):
+        with contextlib.suppress(OSError), open(f"/proc/self/{name}", "w") as file:
+            file.write(str(value))
+    _prctl(_PR_SET_NAME, WRITER.encode())
+
+
+def checkpoint_writers(pids: Iterable[int]) -> set[int]:
+    """Return those of a kernel's processes that write its automatic checkpoints."""
+    sessions = {}
+    leaders = set()
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            name, _, fields = read_proc(f"{pid}/stat").rpartition(b") ")
+            sessions[pid] = int(fields.split()[3])
+            if name.endswith(b"(" + WRITER.encode()):
+                leaders.add(sessions[pid])
+    return {pid for pid, session in sessions.items() if session in leaders}
