@@ -1,7 +1,8 @@
 """Telling the user of writes that leave the mirror, and so will never reach their machine.
 
-After each cell it looks in the two folders above the mirror, where `../` leads, and at the paths that the cell's text
-names. An audit hook would slow the user's code, and miss what native code and subprocesses write.
+An audit hook notes what Python code writes. Native code and subprocesses raise no such events, so after each cell this
+also looks in the two folders above the mirror, where `../` leads, and at the paths that the cell's text or its
+variables hold.
 """
 
 from __future__ import annotations
@@ -12,8 +13,8 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path, PosixPath
 from typing import Any
 
 from ...sync.project import mirror_holding
@@ -22,46 +23,80 @@ from ...sync.rules import OURS
 _CLOCK_LAG = 20 * 10**6
 """Files get their times from a clock that may be this many nanoseconds behind."""
 _MOST = 1000
+_NAMED_AT_MOST = 5
 _KEY = re.compile(r"[0-9a-f]{12}")
-_NOT_FILES = ("/dev/", "/proc/", "/sys/")
+_NUMBERING = re.compile(r"[0-9a-f]{8,}|\d+")
+_NOT_FILES = ("/dev", "/proc", "/sys")
+_HOUSEKEEPING = re.compile(r"/\.|/__pycache__|/site-packages/|/session_(latest|\d{4}-)|\.lock$")
+"""What libraries write for themselves: hidden caches, bytecode, Ray's logs and locks."""
+_WRITTEN_ARGUMENT = {"open": 0, "os.mkdir": 0, "os.rename": 1, "sqlite3.connect": 0}
+"""The audit events that write, each with the position of the path among its arguments."""
 
 
 def install(shell: Any) -> None:
     """Watch the cells of a kernel that works in a mirror."""
     workdir, scratch = os.environ.get("RAYKERNELS_WORKDIR"), os.environ.get("RAYKERNELS_SCRATCH")
-    if workdir and scratch and (mirror := mirror_holding(Path(workdir), Path(scratch))):
-        writes = OutsideWrites(mirror)
-        shell.events.register("pre_run_cell", writes.before_cell)
-        shell.events.register("post_run_cell", writes.after_cell)
+    if not (workdir and scratch and (mirror := mirror_holding(Path(workdir), Path(scratch)))):
+        return
+    writes = OutsideWrites(mirror, shell.user_ns)
+    shell.events.register("pre_run_cell", writes.before_cell)
+    shell.events.register("post_run_cell", writes.after_cell)
+
+    def audit(event: str, arguments: tuple[Any, ...]) -> None:  # Python calls a function sooner than a method
+        if event in _WRITTEN_ARGUMENT:
+            writes.note(event, arguments)
+
+    sys.addaudithook(audit)
 
 
 class OutsideWrites:
-    def __init__(self, mirror: Path) -> None:
+    def __init__(self, mirror: Path, variables: Mapping[str, object]) -> None:
         self._mirror = mirror
+        self._variables = variables
         self._above = str(mirror.parent), str(mirror.parent.parent)
-        self._since = self._cell_began = time.time_ns() - _CLOCK_LAG
+        self._home = os.path.realpath(os.path.expanduser("~"))
+        self._accounted_for = _as_prefixes([self._above[1], *_NOT_FILES])
+        # Writing to TMPDIR or scratch is a way to keep a file on the node. In a sandbox, though, scratch is the home.
+        on_purpose = [os.environ.get("TMPDIR", "/tmp"), str(mirror.parents[2])]
+        self._on_purpose = _as_prefixes(folder for folder in on_purpose if os.path.realpath(folder) != self._home)
+        self._first_cell_began = self._cell_began = 0
         self._listings: dict[str, tuple[int, list[str]]] = {}
         """For each folder above: the time of its last change, and what it held then that is no mirror."""
+        self._noted: dict[str, None] = {}
         self._told: set[str] = set()
+
+    def note(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """Take in an audit event. An error here would fail the user's own call."""
+        with contextlib.suppress(OSError, TypeError, LookupError):  # a descriptor may stand in for the path
+            if len(self._noted) < _MOST and (event != "open" or arguments[2] & (os.O_WRONLY | os.O_RDWR)):
+                path = os.path.abspath(os.fsdecode(arguments[_WRITTEN_ARGUMENT[event]]))
+                if self._may_be_a_result(path):
+                    self._noted[path] = None
 
     def before_cell(self, info: object) -> None:
         self._cell_began = time.time_ns() - _CLOCK_LAG
+        self._first_cell_began = self._first_cell_began or self._cell_began
+        self._noted = {}
 
     def after_cell(self, result: Any) -> None:
+        if not self._cell_began:  # IPython announces no empty cell, but reports its end
+            return
         code = (result and result.info and result.info.raw_cell) or ""
         with contextlib.suppress(OSError):
-            if paths := [*self._strays(), *self._named(code)]:
+            if paths := [*self._strays(), *self._written([*self._spelled_out(code), *self._computed(code)])]:
+                rest = len(paths[_NAMED_AT_MOST:])
+                listed = ", ".join(paths[:_NAMED_AT_MOST]) + (f" and {rest} more" if rest else "")
                 print(
-                    f"[raykernels] {', '.join(paths[:5])} was written outside the folder that is mirrored, so it stays "
-                    "on the node and will not reach your machine. Write within the project, or start the kernel with "
-                    "a `project` that holds the path. `raykernels cp` fetches what lies in scratch.",
+                    f"[raykernels] {listed} {'were' if paths[1:] else 'was'} written outside the folder that is "
+                    "mirrored. What is written there stays on the node, and will not reach your machine. Write within "
+                    "the project, or start the kernel with a `project` that holds the path.",
                     file=sys.stderr,
                 )
 
     def _strays(self) -> Iterator[str]:
         for folder in self._above:
             for path in self._listing(folder):
-                if path not in self._told and (written := _written_under(path, self._since)):
+                if path not in self._told and (written := _written_under(path, self._first_cell_began)):
                     self._told.add(path)
                     yield os.path.relpath(written)
 
@@ -75,29 +110,53 @@ class OutsideWrites:
             self._listings[folder] = changed if changed < time.time_ns() - _CLOCK_LAG else 0, paths
         return paths
 
-    def _named(self, code: str) -> Iterator[str]:
-        if "/" not in code and ".." not in code:
-            return
-        from ...sync.mentions import mentions
+    def _spelled_out(self, code: str) -> Iterator[str]:
+        if "/" in code or ".." in code:
+            from ...sync.mentions import mentions
 
-        accounted_for = (f"{self._above[1]}/", *_NOT_FILES)
-        for text in itertools.islice(itertools.chain.from_iterable(mentions(code)), _MOST):
-            if not (text.startswith(("/", "~/", "../")) and text.isprintable()):
-                continue
-            path = os.path.abspath(os.path.expanduser(text))
-            if f"{path}/".startswith(accounted_for) or self._mirror.is_relative_to(path):
+            yield from _paths_among(itertools.chain.from_iterable(mentions(code)))
+
+    def _computed(self, code: str) -> Iterator[str]:
+        """Yield the paths that Python wrote to, and those in the variables that the cell uses."""
+        values = map(self._variables.get, set(re.findall(r"\w+", code[: 100 * _MOST])))
+        held = _paths_among(str(value) for value in values if type(value) in (str, PosixPath))
+        # A path into an earlier TMPDIR leads through a link to the present one.
+        return (path for path in [*self._noted, *held] if self._may_be_a_result(os.path.realpath(path)))
+
+    def _may_be_a_result(self, path: str) -> bool:
+        if f"{path}/".startswith(self._accounted_for + self._on_purpose):
+            return False
+        return not _HOUSEKEEPING.search(path.removeprefix(self._home))
+
+    def _written(self, paths: list[str]) -> Iterator[str]:
+        """Yield a file that this cell wrote at or under each path. Of a numbered series only the first is named."""
+        for path in paths:
+            if f"{path}/".startswith(self._accounted_for) or self._mirror.is_relative_to(path):
                 continue
             with contextlib.suppress(OSError):
-                if (
-                    os.stat(path).st_mtime_ns >= self._cell_began
-                    and (kind := re.sub(r"\d+", "", path)) not in self._told
-                ):
-                    self._told.add(kind)
-                    yield text
+                if _NUMBERING.sub("", path) in self._told or os.stat(path).st_ctime_ns < self._cell_began:
+                    continue
+                file = _written_under(path, self._cell_began)
+                if file and (series := _NUMBERING.sub("", file)) not in self._told:
+                    self._told.add(series)
+                    yield file
+
+
+def _as_prefixes(folders: Iterable[str]) -> tuple[str, ...]:
+    return tuple(f"{spelling}/" for folder in folders for spelling in {folder, os.path.realpath(folder)})
+
+
+def _paths_among(texts: Iterable[str]) -> Iterator[str]:
+    """Yield, as absolute paths, the texts that may lead out of the working directory."""
+    for text in itertools.islice(texts, _MOST):
+        if text.startswith(("/", "~/", "../")) and len(text) < _MOST and text.isprintable():
+            yield os.path.abspath(os.path.expanduser(text))
 
 
 def _written_under(path: str, since: int) -> str | None:
-    """Return a file at or under `path` that has been written since then."""
+    """Return a file at or under `path` that has been written since then. Housekeeping below `path` does not count."""
     nested = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
-    files = itertools.islice(nested, _MOST) if os.path.isdir(path) else [path]
-    return next((file for file in files if os.lstat(file).st_mtime_ns >= since), None)
+    for file in itertools.islice(nested, _MOST) if os.path.isdir(path) else [path]:
+        if not _HOUSEKEEPING.search(file, len(path)) and os.lstat(file).st_ctime_ns >= since:
+            return file
+    return None
