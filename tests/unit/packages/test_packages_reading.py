@@ -181,3 +181,13 @@ def test_advice_about_python(tmp_path):
     assert f"runs Python 3.1, and yours is {ours}" in advice.about_python(project, "3.1.2")
     write(tmp_path / ".python-version", "cpython@3.99.1\n")
     assert ".python-version asks for 3.99" in advice.about_python(project, f"{ours}.0")
+
+
+def test_a_lock_file_that_is_behind_its_pyproject_is_named(read, tmp_path):
+    wheel(tmp_path / "wheels", "alpha")
+    pyproject(tmp_path, ["Alpha>=1", "absent; python_version < '3'"])
+    lock(tmp_path, "--no-index", "--find-links=wheels", f"--python={sys.executable}")
+    assert read("auto").notes == []
+    pyproject(tmp_path, ["alpha>=2", "beta"])
+    [note] = read("auto").notes
+    assert note.startswith("uv.lock does not have alpha>=2, beta, which pyproject.toml asks for")
