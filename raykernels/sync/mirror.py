@@ -79,6 +79,7 @@ class Mirror:
         self._retried = time.monotonic()
         self._pushing = asyncio.Lock()
         self._closing = self._died = self._ended = self._resting = self._has_old_names = False
+        self._is_old_node = False
         self._tasks = TaskGroup()
         self._puller = Puller(self._there, self._index, self._ledger, self._reconciler, notices, self._tasks)
         self._pushes: set[asyncio.Task[None]] = set()
@@ -117,9 +118,14 @@ class Mirror:
         return explain(error, self._project, self.root, self._left, self._limits)
 
     async def fetch(self) -> None:
-        """Fetch all that the kernel has written so far."""
+        """Fetch all that the kernel has written so far, since it is about to be stopped."""
         if self._rules and not self._closing:
-            await self._while_moving(self._start_pull(insist=False, thorough=False), CLOSE_STALL, CLOSE_MOST)
+            # A node of release 0.1 serves no files once its kernel has ended, so there this is the last pull.
+            pull = self._start_pull(insist=self._is_old_node, thorough=False)
+            fetched = await self._while_moving(pull, CLOSE_STALL, CLOSE_MOST)
+            if self._is_old_node and fetched and self._rules:
+                self.complete = True
+                self.stop()
 
     async def flush(self) -> str | None:
         """Make both sides agree, also on files that are open. Return why they do not, if they do not."""
@@ -291,7 +297,8 @@ class Mirror:
         watched, rules, stamps = self._rules, self._index.rules, self._index.stamps
         async with self._puller.hearing:
             # A cell may name a file that it is about to write, in a folder that the node lacks.
-            folders = {posixpath.dirname(path) for path in rules.scope.named if path not in stamps}
+            new = [path for path in rules.scope.named if path not in stamps and rules.allows(path, False)]
+            folders = {posixpath.dirname(path) for path in new if path not in self._index.left}
             folders = {folder for folder in folders if folder and (self._project.root / folder).is_dir()}
             await self._there.edit([wire.MakeFolder(folder) for folder in sorted(folders)])
             await self._puller.watch(rules, self._limits)
@@ -320,6 +327,7 @@ class Mirror:
             await self._remote.call(wire.FilesEnding(self._puller.name))
             self._ended = True
             self._begin_closing()
+        self._is_old_node = not self._ended
 
     async def _report(self) -> None:
         scope = self._index.rules.scope

@@ -118,7 +118,10 @@ class Scan:
             if rules.scope.is_named(path):
                 continue
             part = Part()
-            if all(self._may_pass(folder) for folder in above(path)):
+            if obstacle := self._obstacle(path):
+                if self._folder.look(path):
+                    part.left[path] = obstacle
+            else:
                 try:
                     with self._folder.beside(path) as (inside, _):
                         self._visit(inside, path, part, room, named=True)
@@ -131,8 +134,14 @@ class Scan:
             room = Weight(room.files - len(part.stamps), room.size - part.size)
             rules.scope = Scope(rules.scope.workdir, (*rules.scope.named, path))
 
-    def _may_pass(self, folder: str) -> bool:
-        return not self._policy.reason(self._found.rules, folder, FOLDER, True) and self._list(folder) is not None
+    def _obstacle(self, path: str) -> str | None:
+        """Return why a folder above a named path cannot be entered, if one cannot."""
+        for folder in above(path):
+            if reason := self._policy.reason(self._found.rules, folder, FOLDER, True):
+                return reason
+            if self._list(folder) is None:
+                return sync.UNREADABLE if self._folder.look(folder) is FOLDER else sync.SPECIAL
+        return None
 
     def _units(self, stack: contextlib.ExitStack) -> Iterator[tuple[str, Inside]]:
         """Yield what lies in the working directory and in each folder above it, with the folder that it is in."""

@@ -7,6 +7,7 @@ import tracemalloc
 import pytest
 from mirrors import end, on_a_loop, put, suspends, tree, until, world  # noqa: F401
 
+from raykernels.errors import InvalidRequest
 from raykernels.sync import mirror
 from raykernels.sync.left_out import LeftOut
 from raykernels.sync.mentions import named_paths
@@ -228,4 +229,37 @@ async def test_a_node_of_release_0_1_still_gets_whole_files(world):
     put(there, {"out": "1"})
     assert await workdir.flush() is None
     assert tree(there) == tree(world.folder)
+    assert world.notices == []
+
+
+@pytest.mark.parametrize(
+    ("path", "reason"),
+    [("private/a.csv", "in .raykernelsignore"), (".keys/a.csv", "hidden"), ("linked/a.csv", "a link")],
+)
+@on_a_loop
+async def test_naming_a_file_in_a_folder_that_is_never_sent_makes_no_folder_and_is_explained(world, path, reason):
+    put(world.folder, {**PROJECT, ".raykernelsignore": "private/", "data/private/a.csv": "", "data/.keys/a.csv": ""})
+    (world.folder / "data/linked").symlink_to("private")
+    workdir, there, _ = await in_notebooks(world)
+    await workdir.before_cell(f"open('../data/{path}')")
+    await workdir.flush()
+    assert not (there / "data" / path).parent.exists()
+    assert not world.told("Staying on the node")
+    assert f"was not sent: {reason}" in workdir.explain(not_found(f"../data/{path}"))
+
+
+@on_a_loop
+async def test_closing_a_kernel_of_release_0_1_fetches_its_files_and_gives_no_warning(world):
+    async def refuse_new_calls(op):
+        if isinstance(op, wire.FilesEnding | wire.FilesWriters | wire.FilesAgreed | wire.FilesChunks):
+            raise InvalidRequest("It does not know that call.")
+
+    workdir, there, node = await world.kernel(cell=False)
+    node.before = refuse_new_calls
+    await workdir.before_cell()
+    put(there, {"out.txt": "x"})
+    await workdir.fetch()
+    await workdir.close()
+    workdir.kernel_ended()
+    assert tree(world.folder) == {"out.txt": b"x"}
     assert world.notices == []
