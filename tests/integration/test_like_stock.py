@@ -65,7 +65,8 @@ def test_a_clean_shutdown_waits_for_threads_and_finalises_modules(start, tmp_pat
     (tmp_path / "results.py").write_text("import gzip\nfile = gzip.open('module.gz', 'wt')\nfile.write('whole')")
     kernel = start(workdir=tmp_path)
     code = """
-        import ctypes, results, threading
+        import ctypes, results, subprocess, threading
+        children = [subprocess.Popen(line, shell=True) for line in ("true", "trap '' TERM; sleep 100")]
         def outlive():
             threading.main_thread().join()
             open('thread', 'w').close()

@@ -41,9 +41,10 @@ from ..protocol import Claim, Failed, Ready, Unfit
 from ..sandbox import box
 from . import agent, own, packages, sizing
 from .output import OutStream
-from .shutdown import Shutdown
+from .shutdown import Shutdown, expect_the_kill
 
 CLAIMED = "claimed"
+_CHILDREN_EXIT_WITHIN = 0.5
 _NO_HISTORY_FILE = "--HistoryManager.hist_file=:memory:"
 
 _READ_AT_START = (
@@ -116,6 +117,13 @@ class Kernel(IPythonKernel):
 
     def should_handle(self, stream: Any, msg: dict[str, Any], idents: Any) -> bool:
         return not own.was_recalled(msg["header"]["msg_id"])
+
+    async def _progressively_terminate_all_children(self) -> None:
+        """ipykernel waits up to 29 s, even for a child that has exited, and so is killed with its files unwritten."""
+        expect_the_kill()
+        terminating = asyncio.ensure_future(super()._progressively_terminate_all_children())
+        await asyncio.wait([terminating], timeout=_CHILDREN_EXIT_WITHIN)
+        terminating.cancel()  # the nanny kills those that are left
 
     def _set_variables(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
         """Set the variables of a new grant, and tell the libraries that read them only at import."""

@@ -13,11 +13,35 @@ import gc
 import io
 import itertools
 import os
+import signal
 import sys
 import threading
+import time
 import weakref
 from types import ModuleType
 from typing import Any, NoReturn
+
+HURRY_AFTER = 1.8
+"""A kernel that is asked to shut down is killed 2.5 s later. This long after the request it saves what it can."""
+
+
+def expect_the_kill() -> None:
+    """Call this when a shutdown is asked for. A stock kernel that a cell or a thread holds up loses its buffers."""
+
+    def hurry() -> None:
+        _flush_files()
+        while signal.getsignal(signal.SIGALRM) is not _run_exit_handlers:
+            time.sleep(0.05)
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGALRM)
+
+    timer = threading.Timer(HURRY_AFTER, hurry)
+    timer.daemon = True
+    timer.start()
+
+
+def _run_exit_handlers(*signal_and_frame: object) -> None:
+    atexit._run_exitfuncs()
+    _flush_files()
 
 
 class Shutdown:
@@ -31,9 +55,11 @@ class Shutdown:
     def exit(self) -> NoReturn:
         if any(not thread.daemon for thread in threading.enumerate() if thread is not threading.current_thread()):
             _flush_files()  # if that thread never ends, the process is killed
+        # Exit handlers may need the main thread, and only a signal makes it run them while it waits.
+        signal.signal(signal.SIGALRM, _run_exit_handlers)
         threading._shutdown()  # type: ignore[attr-defined]  # waits for threads and executors
-        atexit._run_exitfuncs()
-        _flush_files()
+        signal.signal(signal.SIGALRM, signal.SIG_IGN)
+        _run_exit_handlers()
         later = list(itertools.takewhile(lambda name: name != self._last_module, reversed(sys.modules)))
         native = self._preloaded or any(map(_is_native, later))
         libc = ctypes.PyDLL(None)  # which keeps the GIL, so that no daemon thread runs meanwhile
