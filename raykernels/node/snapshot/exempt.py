@@ -20,7 +20,7 @@ MACHINERY = ("raykernels", "ipykernel", "jupyter_client", "zmq", "debugpy", "pyd
 """The packages that run a kernel. Every kernel has its own instances of their classes."""
 _NOT_COMPARED = re.compile(
     rf"({'|'.join(MACHINERY)}|__main__|__mp_main__|_pydev\w+|pydev\w+|jupyter_core|jedi|parso|prompt_toolkit|psutil"
-    r"|ray(?!\.(data|tune|train|serve)\b)|_frozen_importlib|_cython_\w+|cython_runtime)(\..*)?"
+    r"|inotify_simple|ray(?!\.(data|tune|train|serve)\b)|_frozen_importlib|_cython_\w+|cython_runtime)(\..*)?"
 )
 _CACHE = re.compile(r"cache|memo(?!ry)", re.I)
 _ABOUT_A_CACHE = re.compile(r"conf|setting|option|param|dir|default|polic", re.I)
