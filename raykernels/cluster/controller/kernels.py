@@ -131,6 +131,9 @@ class Kernels:
         """Take the word of the kernel's present actor."""
         info = status.info
         if entry.phase == Phase.DEAD:
+            if info.files_left != entry.record.info.files_left:  # an actor says that it is dead before it knows this
+                entry.record.update(files_left=info.files_left)
+                self.changed(entry)
             return
         if info.state == State.dead:
             entry.record.update(files_left=info.files_left)
