@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import hashlib
 import json
 import os
 import signal
@@ -13,6 +14,7 @@ from typing import Any
 
 import zmq
 
+from .. import paths
 from ..client import loop
 from ..client.arguments import Plan
 from ..errors import InvalidRequest
@@ -29,17 +31,27 @@ def _read(file: str) -> dict[str, Any]:
         raise InvalidRequest(f"{file} is not a Jupyter connection file ({error}). Let Jupyter run this.") from None
 
 
-async def _serve(plan: Plan, connection: dict[str, Any]) -> None:
+async def _serve(plan: Plan, connection: dict[str, Any], restarted_with: Path) -> None:
+    """A detached kernel is restarted by the launcher that exits, and only the next one has Jupyter's new variables.
+
+    So the first leaves a hash of its own in the file `restarted_with`. If those differ, the second restarts it again.
+    """
+    variables = hashlib.sha256(json.dumps(dict(plan.setup.env), sort_keys=True).encode()).digest()
     held, here, parent = Session(plan, connection), asyncio.get_running_loop(), os.getppid()
     bridge = held.bridge
     _on_signal[signal.SIGINT] = lambda: here.call_soon_threadsafe(lambda: bridge.interrupt(may_be_shutdown=True))
     _on_signal[signal.SIGTERM] = lambda: here.call_soon_threadsafe(held.stopped.set)
+    if restarted_with.exists():
+        if plan.info.created and restarted_with.read_bytes() != variables:
+            bridge.begin_restart()
+        restarted_with.unlink()
     await held.begin()
     while not await within(1, held.stopped):
         if os.getppid() != parent and "JPY_PARENT_PID" in os.environ:
             return await bridge.close()  # our exit tells the cluster, which lets the cells finish
     died = bridge.error
     if held.restart_wanted and not bridge.owned and not died:
+        paths.write_private(restarted_with, variables)
         await held.restart()  # the next launcher finds it by its name
     await held.close()
     zmq.Context.instance().destroy()  # this returns once ZMQ's own thread has sent the last replies
@@ -60,4 +72,5 @@ def launch(connection_file: str, values: Mapping[str, Any], kernel_arguments: Se
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, handle)
     connection = _read(connection_file)
-    loop.run(_serve(session.plan(values, os.environ, os.getcwd(), connection_file, kernel_arguments), connection))
+    plan = session.plan(values, os.environ, os.getcwd(), connection_file, kernel_arguments)
+    loop.run(_serve(plan, connection, Path(f"{connection_file}.restarted")))

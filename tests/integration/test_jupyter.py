@@ -270,18 +270,21 @@ def test_a_killed_editor_lets_the_cell_finish_and_then_frees_the_kernel(cluster,
 
 @pytest.mark.parametrize("way", WAYS)
 def test_a_detached_kernel_comes_back_in_the_middle_of_its_cell(cluster, tmp_path, way):
-    name, gate = install("lasting", way, "--detached", "--name=lasting"), tmp_path / "gate"
+    name, gate = install("lasting", way, "--detached", "--name=lasting", "--env=MODE"), tmp_path / "gate"
+    env = {**os.environ, "MODE": "old"}
     code = f"import os, time\nwhile not os.path.exists({str(gate)!r}): time.sleep(0.01)\nfinished = True"
-    with running(name) as (_, client):
+    with running(name, env=env) as (_, client):
         client.execute(code)
         until(lambda: [info for info in raykernels.list_kernels() if (info.name, info.state) == ("lasting", "busy")])
     try:
-        with running(name) as (manager, client):
+        with running(name, env=env) as (manager, client):
             gate.touch()
             assert run(client, "print(finished)") == "True\n"
+            manager.update_env(env={"MODE": "new"})
             manager.restart_kernel()
             client.wait_for_ready(60)
             assert run(client, "print('finished' in dir())") == "False\n"
+            assert run(client, "import os; print(os.environ['MODE'])") == "new\n"
     finally:
         raykernels.get("lasting").close()
 
