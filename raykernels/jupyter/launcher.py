@@ -14,7 +14,7 @@ from typing import Any
 
 import zmq
 
-from .. import paths
+from .. import logs
 from ..client import loop
 from ..client.arguments import Plan
 from ..errors import InvalidRequest
@@ -51,7 +51,9 @@ async def _serve(plan: Plan, connection: dict[str, Any], restarted_with: Path) -
             return await bridge.close()  # our exit tells the cluster, which lets the cells finish
     died = bridge.error
     if held.restart_wanted and not bridge.owned and not died:
-        paths.write_private(restarted_with, variables)
+        with logs.ignoring(f"write {restarted_with}", OSError):
+            restarted_with.touch(0o600, exist_ok=False)
+            restarted_with.write_bytes(variables)
         await held.restart()  # the next launcher finds it by its name
     await held.close()
     zmq.Context.instance().destroy()  # this returns once ZMQ's own thread has sent the last replies

@@ -293,7 +293,7 @@ class _Reader:
 
 
 def _not_locked(table: dict[str, Any], locked: list[lockfile.Locked]) -> list[str]:
-    """Return the dependencies in a pyproject.toml that no locked version meets. Markers and overrides may excuse one."""
+    """Return the dependencies in a pyproject.toml that no locked version meets, unless uv may have had cause."""
     overrides = table.get("tool", {}).get("uv", {}).get("override-dependencies", [])
     overridden = {canonicalize_name(each.name) for each in named_requirements(overrides)}
     stale = []
