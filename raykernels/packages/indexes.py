@@ -7,6 +7,7 @@ and NETRC with the text of a netrc file. Both the user's machine and the node ha
 from __future__ import annotations
 
 import configparser
+import functools
 import netrc
 import os
 import re
@@ -166,10 +167,15 @@ def _uv_files(environ: Mapping[str, str], project: Path | None) -> Iterator[Sett
 
 def read_toml(file: Path) -> dict[str, Any]:
     try:
-        table: dict[str, Any] = msgspec.toml.decode(read_text(file))
+        return _parse_toml(read_text(file))
     except msgspec.DecodeError as error:
         raise InvalidRequest(f"{file} is not valid TOML: {error}.") from None
-    return table
+
+
+@functools.lru_cache(maxsize=16)
+def _parse_toml(text: str) -> dict[str, Any]:
+    """A start reads its pyproject.toml several times, and so does the next. Callers must not change the table."""
+    return msgspec.toml.decode(text, type=dict[str, Any])
 
 
 def netrc_for(text: str, environ: Mapping[str, str]) -> Settings:

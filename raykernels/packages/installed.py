@@ -32,6 +32,11 @@ def node_sites() -> list[str]:
     return [entry for entry in sys.path if entry.endswith(("site-packages", "dist-packages"))]
 
 
+def node_state() -> tuple[tuple[str, int], ...]:
+    """Return a value that changes when a package is installed in the node's environment. It serves as a cache's key."""
+    return tuple((site, os.stat(site).st_mtime_ns) for site in node_sites() if os.path.isdir(site))
+
+
 def distributions(sites: Iterable[str | Path]) -> dict[str, Distribution]:
     """Return what the folders hold, by normalised name. An earlier folder hides a later one."""
     found: dict[str, Distribution] = {}

@@ -11,7 +11,6 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-import uv
 from packaging.requirements import Requirement
 from packaging.tags import sys_tags
 from packaging.utils import parse_wheel_filename
@@ -157,6 +156,8 @@ class Installer:
     def _run(
         self, arguments: list[str], folder: Path, python: Path | None = None, with_index: bool = True, **variables: str
     ) -> None:
+        import uv  # not in a template, where it would hide a user's own uv.py
+
         settings = dict(self._settings) if with_index else {}
         if indexes.NETRC in settings:
             (folder / "netrc").write_text(settings[indexes.NETRC], "utf-8")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import os
 import shutil
@@ -11,7 +12,7 @@ import tempfile
 import zipfile
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Protocol
+from typing import IO, Protocol
 
 import msgspec
 from msgspec import Struct
@@ -21,10 +22,8 @@ from ..errors import InvalidRequest
 from ..wire.packages import MAX_CARRIED, Added, Frozen, Layers, PackageSpec
 from . import indexes, installed, store
 from .installed import SITE, Distribution
-from .overlay import Overlay
-
-if TYPE_CHECKING:
-    from .installer import Installer
+from .installer import Installer
+from .overlay import Overlay, links_to_node
 
 BUILT, ADDED = "built", "added"
 """The folders of an archive of wheels."""
@@ -48,6 +47,9 @@ class Build(Struct, frozen=True):
     """What was asked for, without credentials."""
     had_secrets: bool
     version: int = 1
+
+
+_BUILD_DECODER = msgspec.msgpack.Decoder(Build)
 
 
 class WheelsNeeded(Exception):
@@ -78,18 +80,11 @@ class Builder:
     def _entry(self, name: str) -> Path:
         return self._scratch / store.ENTRIES / name
 
-    @staticmethod
-    def _node() -> str:
-        """Return the start of the names of entries that were built over this very environment."""
-        listed = [name for site in filter(os.path.isdir, installed.node_sites()) for name in os.listdir(site)]
-        infos = sorted(name for name in listed if name.endswith("-info"))
-        return digest_of(_interpreter(), infos)[:8]
-
     def built(self, frozen: Frozen) -> Path | None:
         """Return the prefix that has the spec's packages, at the versions that `frozen` has if it has any."""
         if (spec := self._spec) is None:
             return None
-        node = self._node()
+        node = _node(installed.node_state())
         public = indexes.without_secrets(spec)
         # A new password needs no new build, but a URL's query may also say which file is meant.
         content = replace(public, label="", sources=()), [line.partition("?")[2] for line in spec.requirements]
@@ -125,8 +120,6 @@ class Builder:
         return store.fill_once(store.hold(self._scratch, name), fill, lambda: self._say(waiting))
 
     def _installer(self) -> Installer:
-        from .installer import Installer  # few starts need it
-
         environ = dict(self._environ)
         if environ.get("HOME") == str(self._scratch):  # in a sandbox, where the cache counts against the quota
             environ.setdefault("UV_CACHE_DIR", str(store.hold(self._scratch, "cache") / "uv"))
@@ -181,13 +174,27 @@ class Builder:
 
     def added(self, added: Mapping[str, Added]) -> Path:
         """Return a prefix that holds what `%pip` installed, and that nothing changes afterwards."""
-        return self._fill_once(f"{self._node()}-{digest_of(added)}", lambda prefix: self._add(prefix, added))
+        name = f"{_node(installed.node_state())}-{digest_of(added)}"
+        return self._fill_once(name, lambda prefix: self._add(prefix, added))
 
     def _add(self, prefix: Path, added: Mapping[str, Added]) -> None:
         if added:
             with tempfile.TemporaryDirectory() as folder:
                 versions = {name: distribution.version for name, distribution in added.items()}
                 self._installer().install_exactly(prefix, versions, self._wheels(ADDED, folder))
+
+
+def look_ahead() -> None:
+    """Do what is the same for all of a node's kernels. A template calls this, so that none of their starts has to."""
+    _node(installed.node_state())
+    links_to_node()
+
+
+@functools.lru_cache(maxsize=1)
+def _node(state: tuple[tuple[str, int], ...]) -> str:
+    """Return the start of the names of entries that were built over this very environment."""
+    infos = sorted(name for site, _ in state for name in os.listdir(site) if name.endswith("-info"))
+    return digest_of(_interpreter(), infos)[:8]
 
 
 def _interpreter() -> str:
@@ -200,7 +207,7 @@ def _own_prefix(built: Path | None) -> str:
 
 
 def build_of(prefix: Path) -> Build:
-    return msgspec.msgpack.decode(prefix.with_name(_BUILD).read_bytes(), type=Build)
+    return _BUILD_DECODER.decode(prefix.with_name(_BUILD).read_bytes())
 
 
 def agrees(overlay: Overlay, added: Mapping[str, Added]) -> bool:

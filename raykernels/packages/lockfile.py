@@ -6,9 +6,14 @@ since the file is read at every start.
 
 from __future__ import annotations
 
+import functools
 import posixpath
 import re
 from typing import NamedTuple
+
+from packaging.utils import canonicalize_name
+
+from .text import named_requirements
 
 FOLDERS = ("editable", "directory")
 """The kinds of source that are a project's own code."""
@@ -35,3 +40,18 @@ def packages(text: str) -> list[Locked]:
                 files = [posixpath.join(place, file) for file in re.findall(r'\{ path = "(.+?)"', entry)]
             found.append(Locked(name, version, kind, place, files))
     return found
+
+
+@functools.lru_cache(maxsize=4)
+def unmet(text: str, dependencies: tuple[str, ...], overrides: tuple[str, ...]) -> tuple[str, ...]:
+    """Return the dependencies that no locked version meets. uv may have had cause to pass over one with a marker."""
+    locked = packages(text)
+    overridden = {canonicalize_name(each.name) for each in named_requirements(overrides)}
+    found = []
+    for wanted in named_requirements(dependencies):
+        name = canonicalize_name(wanted.name)
+        versions = [each.version for each in locked if each.name == name]
+        is_met = any(not version or wanted.specifier.contains(version, prereleases=True) for version in versions)
+        if not (is_met or wanted.marker or name in overridden):
+            found.append(f"{wanted.name}{wanted.specifier}")
+    return tuple(found)

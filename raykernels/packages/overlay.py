@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.util
 import itertools
 import os
@@ -12,12 +13,12 @@ import shutil
 import site
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from .. import paths
-from .installed import SITE
+from .installed import SITE, node_state
 
 LINK_TO_BASE = "_raykernels.pth"
 MAX_LINKED = 400
@@ -25,6 +26,14 @@ MAX_LINKED = 400
 _LINKED = ".linked"
 _INTERPRETER = re.compile(rb"#!(?:/bin/sh\n'''exec')?.*")
 """Where a script names its interpreter. Installers put a long or spaced path on the second line."""
+
+
+class Link(NamedTuple):
+    """A file of a lower layer, at `target`, that an overlay has at `path` from its root."""
+
+    path: str
+    target: str
+    kind: Literal["file", "script", "python"]
 
 
 class Overlay(NamedTuple):
@@ -58,9 +67,9 @@ class Overlay(NamedTuple):
         programs = Path(sys.executable).parent
         linked = self.root / _LINKED
         if not linked.exists() or linked.stat().st_mtime < programs.stat().st_mtime:
-            for prefix in [*([self.built] if self.built else []), Path(sys.prefix)]:
-                self._link_programs(prefix / "bin")
-                self._link_data(prefix)
+            if self.built:
+                self._link([*_programs(self.built), *_data(self.built)])
+            self._link(links_to_node())
             linked.touch()
         return self
 
@@ -83,37 +92,52 @@ class Overlay(NamedTuple):
             lines += map(str, Path(ensurepip.origin or "").parent.glob("_bundled/pip-*.whl"))
         (draft / SITE / LINK_TO_BASE).write_text("\n".join(lines) + "\n")
 
-    def _link_programs(self, folder: Path) -> None:
-        """Link each compiled program. A script gets a launcher, so that it finds the files beside itself.
-
-        The launcher of a Python script runs it with the kernel's packages. Conda must keep its own sys.prefix.
-        """
-        interpreters = [os.fsencode(f"{place}/python") for place in (folder, os.path.dirname(sys.executable))]
-        for program in map(str, folder.glob("*")):
-            name = os.path.basename(program)
-            if name.lower().startswith(("activate", "deactivate")):
-                continue
-            # The error is that a higher layer has it, or that it is no file.
-            with contextlib.suppress(OSError), open(program, "rb", 0) as file:
-                if not (line := _INTERPRETER.match(file.read(1024))):
-                    os.symlink(program, f"{self.root}/bin/{name}")
-                elif any(path in line[0] for path in interpreters) and not name.startswith(("conda", "mamba")):
-                    _write_launcher(f"{self.root}/bin/{name}", f"{self.root}/bin/python", program)
+    def _link(self, links: Iterable[Link]) -> None:
+        for link in links:
+            path = f"{self.root}/{link.path}"
+            with contextlib.suppress(OSError):  # a higher layer has it
+                if not os.path.isdir(os.path.dirname(path)):
+                    os.makedirs(os.path.dirname(path))
+                if link.kind == "file":
+                    os.symlink(link.target, path)
                 else:
-                    _write_launcher(f"{self.root}/bin/{name}", program)
+                    _write_launcher(path, *([f"{self.root}/bin/python"] if link.kind == "python" else []), link.target)
 
-    def _link_data(self, prefix: Path) -> None:
-        """Link files and never folders, since an installer would write through a folder's link into the layer below."""
-        trees = [*prefix.glob("share/*"), *prefix.glob("share/jupyter/*"), *prefix.glob("etc/*")]
-        trees = [tree for tree in trees if tree not in (prefix / "share/jupyter", prefix / "share/man")]
-        for tree in trees:
+
+def links_to_node() -> list[Link]:
+    return _links_to_node(sys.prefix, os.stat(os.path.dirname(sys.executable)).st_mtime_ns, node_state())
+
+
+@functools.lru_cache(maxsize=1)
+def _links_to_node(prefix: str, *state: object) -> list[Link]:
+    return [*_programs(Path(prefix)), *_data(Path(prefix))]
+
+
+def _programs(prefix: Path) -> Iterator[Link]:
+    """A compiled program is linked. A script gets a launcher, so that it finds the files beside itself.
+
+    The launcher of a Python script runs it with the kernel's packages. Conda must keep its own sys.prefix.
+    """
+    interpreters = [os.fsencode(f"{place}/python") for place in (prefix / "bin", os.path.dirname(sys.executable))]
+    for program in prefix.glob("bin/*"):
+        if program.name.lower().startswith(("activate", "deactivate")):
+            continue
+        with contextlib.suppress(OSError), open(program, "rb", 0) as file:  # it may be no file
+            if not (line := _INTERPRETER.match(file.read(1024))):
+                yield Link(f"bin/{program.name}", str(program), "file")
+            elif any(path in line[0] for path in interpreters) and not program.name.startswith(("conda", "mamba")):
+                yield Link(f"bin/{program.name}", str(program), "python")
+            else:
+                yield Link(f"bin/{program.name}", str(program), "script")
+
+
+def _data(prefix: Path) -> Iterator[Link]:
+    """Files are linked and never folders, since an installer would write through a folder's link into `prefix`."""
+    for tree in [*prefix.glob("share/*"), *prefix.glob("share/jupyter/*"), *prefix.glob("etc/*")]:
+        if tree not in (prefix / "share/jupyter", prefix / "share/man"):
             files = list(itertools.islice(_files(str(tree)), MAX_LINKED + 1))
-            for file in files if len(files) <= MAX_LINKED else []:
-                link = f"{self.root}{file.removeprefix(str(prefix))}"
-                with contextlib.suppress(OSError):  # a higher layer has it
-                    if not os.path.isdir(os.path.dirname(link)):
-                        os.makedirs(os.path.dirname(link))
-                    os.symlink(file, link)
+            if len(files) <= MAX_LINKED:
+                yield from (Link(file.removeprefix(str(prefix)).lstrip("/"), file, "file") for file in files)
 
 
 def _write_launcher(file: str, *command: str) -> None:

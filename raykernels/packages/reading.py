@@ -16,7 +16,7 @@ from ..sync.project import AUTO, Project
 from ..units import format_size
 from ..wire.packages import LOCK_FILE, PYPROJECT, PackageSpec
 from . import indexes, lockfile
-from .text import MAX_SENT, logical_lines, named_requirements, read_text
+from .text import MAX_SENT, logical_lines, read_text
 
 Choice = str | tuple[str, ...]
 """`"auto"`, a file's path, or requirements."""
@@ -215,13 +215,15 @@ class _Reader:
         text = read_text(file)
         self._files[LOCK_FILE] = text.encode()
         self._files[PYPROJECT] = read_text(file.with_name(PYPROJECT)).encode()
-        locked = lockfile.packages(text)
-        if stale := _not_locked(indexes.read_toml(file.with_name(PYPROJECT)), locked):
+        table = indexes.read_toml(file.with_name(PYPROJECT))
+        wanted = table.get("project", {}).get("dependencies", [])
+        overrides = table.get("tool", {}).get("uv", {}).get("override-dependencies", [])
+        if stale := lockfile.unmet(text, tuple(map(str, wanted)), tuple(map(str, overrides))):
             self._notes.append(
                 f"{LOCK_FILE} does not have {', '.join(stale[:5])}, which {PYPROJECT} asks for, so neither does the "
                 "kernel. Run `uv lock`, and restart it."
             )
-        for package in locked:
+        for package in lockfile.packages(text):
             if package.kind in lockfile.FOLDERS:
                 self._folders.append((file.parent / package.place).resolve())
             for path in package.local_files:
@@ -290,20 +292,6 @@ class _Reader:
             sources=tuple(self._source_folders(mirrored)),
         )
         return Reading(spec, self._notes)
-
-
-def _not_locked(table: dict[str, Any], locked: list[lockfile.Locked]) -> list[str]:
-    """Return the dependencies in a pyproject.toml that no locked version meets, unless uv may have had cause."""
-    overrides = table.get("tool", {}).get("uv", {}).get("override-dependencies", [])
-    overridden = {canonicalize_name(each.name) for each in named_requirements(overrides)}
-    stale = []
-    for wanted in named_requirements(table.get("project", {}).get("dependencies", [])):
-        name = canonicalize_name(wanted.name)
-        versions = [each.version for each in locked if each.name == name]
-        is_met = any(not version or wanted.specifier.contains(version, prereleases=True) for version in versions)
-        if not (is_met or wanted.marker or name in overridden):
-            stale.append(f"{wanted.name}{wanted.specifier}")
-    return stale
 
 
 def _check_requirement(text: str) -> Requirement:
