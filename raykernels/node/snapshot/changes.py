@@ -18,7 +18,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from . import classes, exempt
-from .graph import ATTRIBUTE, ITEM, WEAK, Graph, Path, Reader, Shape, members, places_of_nodes, spell
+from .graph import ATTRIBUTE, ITEM, WEAK, Graph, Path, Reader, Shape, members, spell
 from .reducers.base import attributes_of, context, is_installed
 
 _DESCRIPTOR = re.compile(r"(^|_)(fd|fileno)$")
@@ -57,8 +57,8 @@ class Comparison:
         self.modules = {name for name in roots if exempt.is_compared(name, reader.roots.get(name))}
         self._steps: dict[int, Any] = {}
         """How each number was reached: by a `Step`, or as the root with this name."""
-        self._leaves: dict[int, int] = {}
-        """The number of an object that holds each matched leaf, by the leaf's id."""
+        self._parts: dict[int, list[Any]] = {}
+        """The parts that match, by the number of the object that has them."""
         self._queue: collections.deque[tuple[Any, int, Shape]] = collections.deque()
         self._collections: collections.deque[tuple[Any, int, Shape]] = collections.deque()
         self._caches: list[tuple[Any, int, Step]] = []
@@ -89,15 +89,8 @@ class Comparison:
 
     def claim(self, obj: Any) -> bool:
         """Add an object to `owned` if it is a matched leaf, or a cell kept it aside and put another in its place."""
-        if id(obj) in self._leaves:
-            number = self._leaves[id(obj)]
-            _, keys, tokens, split, values, _ = self._reader.read(self.objects[number])
-            fresh = self._parts_of(number)
-            for place, value in enumerate(values):
-                step = number, int(place >= split), keys[place]
-                if value is obj and tokens[place] and fresh.get(step[1:]) == (tokens[place], None):
-                    self._bind(obj, None, step)
-                    return True
+        if self._reader.tokens([obj])[0] is not None and self._claim_leaf(obj):
+            return True
         if issubclass(type(obj), type) or type(obj).__name__ == "OutStream":
             mark = self._reader.read(obj)[0]
         else:
@@ -109,6 +102,27 @@ class Comparison:
             return False
         self._bind(obj, None, step)
         return True
+
+    def _claim_leaf(self, obj: Any) -> bool:
+        number = self._holders.get(id(obj))
+        if number is None:
+            return False
+        _, keys, tokens, split, values, _ = self._reader.read(self.objects[number])
+        fresh = self._parts_of(number)
+        for place, value in enumerate(values):
+            step = number, int(place >= split), keys[place]
+            if value is obj and tokens[place] and fresh.get(step[1:]) == (tokens[place], None):
+                self._bind(obj, None, step)
+                return True
+        return False
+
+    @functools.cached_property
+    def _holders(self) -> dict[int, int]:
+        """The number of the first object that was found to hold each matched leaf, by the leaf's id."""
+        numbers = sorted(self._parts, reverse=True)
+        parts = [self._parts[number] for number in numbers]
+        repeated = itertools.chain.from_iterable(map(itertools.repeat, numbers, map(len, parts)))
+        return dict(zip(map(id, itertools.chain.from_iterable(parts)), repeated, strict=True))
 
     def _bind(self, obj: Any, number: int | None, step: Step | str) -> None:
         if number is None:
@@ -134,8 +148,7 @@ class Comparison:
     def _parts_of(self, number: int) -> dict[tuple[int, Any], tuple[Any, int | None]]:
         """The token of each part of a fresh node, and its number if it is a node, by side and key."""
         _, keys, tokens, split, children = self._nodes[number]
-        numbers = dict(zip(places_of_nodes(tokens), children, strict=True))
-        return {(int(place >= split), key): (tokens[place], numbers.get(place)) for place, key in enumerate(keys)}
+        return {(int(place >= split), key): (tokens[place], children.get(place)) for place, key in enumerate(keys)}
 
     def _matches(self, obj: Any, fresh: int, step: Step) -> bool:
         """Match an object with a node if both are free and alike. A mutable one's parts are compared later."""
@@ -146,60 +159,68 @@ class Comparison:
             if self._is_cache(obj, step):
                 self._caches.append((obj, fresh, step))
                 return True
-        if self.owned.get(id(obj)) == fresh:
+        key = id(obj)
+        if self.owned.get(key) == fresh:
             return True
-        shape = signature, keys, tokens, _, values, is_immutable = self._reader.read(obj)
+        shape = signature, keys, tokens, split, values, is_immutable = self._reader.read(obj)
         node = self._nodes[fresh]
         if signature != node[0]:
             return False
+        is_alike = tokens == node[2] and keys == node[1] and split == node[3]
         if is_immutable:
-            self._steps.setdefault(fresh, step)
-            self.objects.setdefault(fresh, obj)
-            is_same = keys == node[1] and tokens == node[2]
-            if not is_same or self._differing_nodes(fresh, shape):
-                if self.objects[fresh] is obj:
-                    del self.objects[fresh]
-                return False
-            self._leaves.update(zip(map(id, values), itertools.repeat(fresh)))
-            if type(obj) is not tuple:
-                self.owned.setdefault(id(obj), fresh)
-            return True
-        if fresh in self.objects or id(obj) in self.owned:
+            return is_alike and self._matches_immutable(obj, fresh, step, shape)
+        if fresh in self.objects or key in self.owned:
             return False
-        self._bind(obj, fresh, step)
-        if not node[4] and tokens == node[2] and keys == node[1]:  # It has only leaves, and they match.
-            self._leaves.update(zip(map(id, values), itertools.repeat(fresh)))
+        self.owned[key] = fresh
+        self.objects[fresh] = obj
+        self._steps[fresh] = step
+        if is_alike and not node[4] and not _is_table(shape):  # It has only leaves, and they match.
+            self._parts[fresh] = values
         elif keys and type(keys[-1]) is tuple:
             self._collections.append((obj, fresh, shape))
         else:
             self._queue.append((obj, fresh, shape))
         return True
 
-    def _differing_nodes(self, number: int, shape: Shape) -> list[int]:
-        """The places of the parts that do not match, in an object whose keys and tokens are those of its node."""
-        _, keys, tokens, split, values, _ = shape
+    def _matches_immutable(self, obj: Any, fresh: int, step: Step, shape: Shape) -> bool:
+        self._steps.setdefault(fresh, step)
+        self.objects.setdefault(fresh, obj)
+        if not self._nodes_match(fresh, shape):
+            if self.objects[fresh] is obj:
+                del self.objects[fresh]
+            return False
+        self._parts.setdefault(fresh, shape[4])
+        if type(obj) is not tuple:
+            self.owned.setdefault(id(obj), fresh)
+        return True
+
+    def _nodes_match(self, number: int, shape: Shape) -> bool:
+        """Match the parts that are nodes, in an object whose keys and tokens are those of its own node."""
+        _, keys, _, split, values, _ = shape
         owned = self.owned
-        return [
-            place
-            for place, fresh in zip(places_of_nodes(tokens), self._nodes[number][4], strict=True)
-            if owned.get(id(values[place])) != fresh
-            and not self._matches(values[place], fresh, (number, int(place >= split), keys[place]))
-        ]
+        for place, fresh in self._nodes[number][4].items():
+            part = values[place]
+            if owned.get(id(part)) != fresh and not self._matches(part, fresh, (number, 0 if place < split else 1, keys[place])):
+                return False
+        return True
 
     def _compare(self, obj: Any, number: int, shape: Shape) -> None:
         _, keys, tokens, split, values, _ = shape
         node = self._nodes[number]
-        if keys == node[1] and tokens == node[2] and split == node[3]:
-            self._leaves.update(zip(map(id, values), itertools.repeat(number)))
-            if not node[4] or not self._differing_nodes(number, shape):
-                return
+        is_alike = keys == node[1] and tokens == node[2] and split == node[3]
+        if is_alike and not _is_table(shape) and self._nodes_match(number, shape):
+            self._parts[number] = values
+            return
+        matched = self._parts[number] = []
         fresh_parts = self._parts_of(number)
         differences: dict[tuple[int, Any], Any] = {}
         for place, (key, token, value) in enumerate(zip(keys, tokens, values, strict=True)):
             step = number, int(place >= split), key
             fresh_token, fresh = fresh_parts.pop(step[1:], (_ABSENT, None))
             if token is not None and token == fresh_token:
-                self._leaves[id(value)] = number
+                matched.append(value)
+                if type(value) is list and id(value) not in self.owned:  # The pickler asks no `claim` about a list.
+                    self._bind(value, None, step)
             elif token is None and fresh is not None and self._matches(value, fresh, step):
                 continue
             elif self._is_to_be_carried(value, fresh_token, fresh, step):
@@ -301,6 +322,11 @@ class Comparison:
         is_cache = any(side == ATTRIBUTE and exempt.is_cache(key) for side, key in path[1:])
         is_optional |= is_cache and not self._is_local(number)
         self.changes.append(Change(spell(path), function, arguments, is_optional))
+
+
+def _is_table(shape: Shape) -> bool:
+    """Whether an object's items are lists that count as leaves."""
+    return bool(shape[4]) and type(shape[4][0]) is list and shape[2][0] is not None
 
 
 # Snapshots name the functions below.

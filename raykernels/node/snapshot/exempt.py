@@ -131,7 +131,7 @@ def is_opaque(kind: type) -> bool:
 
 def is_ours(value: Any) -> bool:
     """Whether raykernels put this function or object in place. It does so again in the next kernel."""
-    if issubclass(type(value), (type, str, tuple, list, dict)):
+    if issubclass(type(value), (type, str, int, tuple, list, dict)):
         return False
     if type(value) is types.MethodType:
         value = value.__func__

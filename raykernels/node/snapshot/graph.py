@@ -4,7 +4,7 @@ A `Reader` gives each object a signature and parts: its attributes, and then its
 the same in any process, so a path of keys from a module names an object there too. A part that cannot change, such as
 a number or a simple function, is a leaf, and a token stands for it. Any other part is a node of its own.
 
-With pandas and scikit-learn there are half a million parts, so leaves are read by functions in C where possible.
+With pandas and scikit-learn there are 60,000 nodes and 300,000 parts, so the common cases take few calls.
 Reading runs no property and no `__getattr__` of Python's.
 """
 
@@ -18,7 +18,6 @@ import gc
 import importlib
 import itertools
 import marshal
-import operator
 import re
 import sys
 import threading
@@ -41,15 +40,14 @@ Shape = tuple[Any, list[Any], list[Any], int, list[Any], bool]
 
 The token of a node is None. Items that are all leaves and have no keys of their own have one key and token together.
 """
-Node = tuple[Any, list[Any], list[Any], int, list[int]]
-"""The first four of a `Shape`, and the number of each part that is a node."""
+Node = tuple[Any, list[Any], list[Any], int, dict[int, int]]
+"""The first four of a `Shape`, and the number of each part that is a node, by its place."""
 Graph = tuple[dict[str, int], list[Node]]
 """The number of each root's node, and the nodes."""
 
 WEAK = (weakref.WeakSet, weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
 _KEYS = frozenset(map(id, (str, int)))
 _FIELDS: dict[type, tuple[str, ...]] = {
-    types.MethodType: ("__func__", "__self__"),
     types.BuiltinMethodType: ("__name__", "__self__"),
     types.MethodWrapperType: ("__name__", "__self__"),
     classmethod: ("__func__",),
@@ -62,7 +60,10 @@ _PLAIN = (object, types.SimpleNamespace, threading.local)
 _NOTHING: dict[str, Any] = {}
 _ALL = ["all"]
 _NO_VALUE = [None]
-_NONES = itertools.repeat(None)
+_CONTENTS = ["cell_contents"]
+_OF_METHOD = ["__func__", "__self__"]
+_LONG_TABLE = 100
+_NO_PARTS: list[Any] = []
 
 
 @contextlib.contextmanager
@@ -83,10 +84,6 @@ def members(container: Any) -> list[Any]:
         return list(container)
     base: Any = next(base for base in _CONTAINERS if issubclass(type(container), base))
     return list(base.__iter__(container))
-
-
-def places_of_nodes(tokens: list[Any]) -> Iterator[int]:
-    return itertools.compress(itertools.count(), map(operator.is_, tokens, _NONES))
 
 
 def spell(path: Path) -> str:
@@ -116,17 +113,19 @@ class Reader:
             id(tuple): self._read_sequence,
             id(types.CellType): self._read_cell,
             id(types.FunctionType): self._read_function,
+            id(types.MethodType): self._read_method,
         }
         self._found: dict[int, tuple[Any, Shape]] = {}
         """What `find` has read, since many paths share their first steps."""
-        self.tokens = Tokenizer(tuple(_FIELDS)).tokens
+        self.tokens = Tokenizer((types.MethodType, *_FIELDS)).tokens
 
     def read(self, obj: Any) -> Shape:
         if id(obj) in self._root_names:
             name = self._root_names[id(obj)]
             return self._shape(name, attributes_of(obj) if exempt.is_compared(name, obj) else _NOTHING)
-        reader = self._readers.get(id(type(obj)))
-        if reader is None:
+        try:
+            reader = self._readers[id(type(obj))]
+        except KeyError:
             reader = self._readers[id(type(obj))] = self._reader_of(type(obj))
         return reader(obj)
 
@@ -157,13 +156,13 @@ class Reader:
         nodes = []
         for obj in objects:  # which grows meanwhile
             signature, keys, tokens, split, values, _ = self.read(obj)
-            children = []
-            if None in tokens:
-                for place in places_of_nodes(tokens):
-                    number = numbers.setdefault(id(values[place]), len(objects))
+            children = {}
+            for place, token in enumerate(tokens):
+                if token is None:
+                    part = values[place]
+                    children[place] = number = numbers.setdefault(id(part), len(objects))
                     if number == len(objects):
-                        objects.append(values[place])
-                    children.append(number)
+                        objects.append(part)
             nodes.append((signature, keys, tokens, split, children))
         return {name: numbers[id(obj)] for name, obj in self.roots.items()}, nodes
 
@@ -173,7 +172,10 @@ class Reader:
         return dict(zip(self._portable(own), own, strict=True))
 
     def _portable(self, keys: list[Any]) -> list[Any]:
-        if _KEYS.issuperset(map(id, map(type, keys))):
+        for key in keys:
+            if type(key) is not str and type(key) is not int:
+                break
+        else:
             return keys
         labels = self._labels(keys, self.tokens(keys))
         return [key if id(type(key)) in _KEYS else label for key, label in zip(keys, labels, strict=True)]
@@ -201,7 +203,7 @@ class Reader:
             return self._root_names[id(value)]
         signature = kind.__name__
         if kind is list or kind is dict:  # Its own labels would take long, and may lead back here.
-            leaves = self.tokens(value if kind is list else list(value.values()))
+            leaves = self.tokens(value if kind is list else value.values())
         else:
             is_container = issubclass(kind, (dict, list, set, collections.deque))
             signature, keys, tokens, *_ = (
@@ -213,13 +215,12 @@ class Reader:
 
     def _shape(self, signature: Any, attributes: Mapping[str, Any], is_immutable: bool = False) -> Shape:
         if not attributes:
-            return signature, [], [], 0, [], is_immutable
+            return signature, _NO_PARTS, _NO_PARTS, 0, _NO_PARTS, is_immutable
         parts = attributes.copy()  # type: ignore[attr-defined]
-        if not exempt.EVERYWHERE.isdisjoint(parts):
-            for name in exempt.EVERYWHERE.intersection(parts):
-                del parts[name]
-        values = list(parts.values())
-        return signature, list(parts), self.tokens(values), len(values), values, is_immutable
+        for name in parts.keys() & exempt.EVERYWHERE:
+            del parts[name]
+        values = [*parts.values()]
+        return signature, [*parts], self.tokens(values), len(values), values, is_immutable
 
     def _with_entries(self, shape: Shape, mapping: Any) -> Shape:
         signature, keys, tokens, split, values, _ = shape
@@ -234,9 +235,9 @@ class Reader:
         items = members(container)
         found = self.tokens(items)
         if None in found:
-            kept = [token is not None or not exempt.is_ours(item) for item, token in zip(items, found, strict=True)]
-            items = list(itertools.compress(items, kept))
-            found = list(itertools.compress(found, kept))
+            if any(token is None and exempt.is_ours(item) for item, token in zip(items, found, strict=True)):
+                items = [item for item in items if not exempt.is_ours(item)]
+                found = self.tokens(items)
             labels = self._labels(items, found)
             if issubclass(type(container), (set, frozenset)) and items:
                 # Members that look alike cannot be told apart in another process, so they count as leaves.
@@ -276,33 +277,49 @@ class Reader:
         return lambda obj: shape((name, digest(obj)), attributes(obj))
 
     def _read_dictionary(self, mapping: dict[Any, Any]) -> Shape:
-        values = list(mapping.values())
-        return "builtins.dict", self._portable(list(mapping)), self.tokens(values), 0, values, False
+        if not mapping:
+            return "builtins.dict", _NO_PARTS, _NO_PARTS, 0, _NO_PARTS, False
+        values = [*mapping.values()]
+        return "builtins.dict", self._portable([*mapping]), _rows(values) or self.tokens(values), 0, values, False
 
     def _read_sequence(self, items: Any) -> Shape:
         is_tuple = type(items) is tuple
         name = "builtins.tuple" if is_tuple else "builtins.list"
-        if ATOMS.issuperset(map(id, map(type, items))):
+        if not items or ATOMS.issuperset(map(id, map(type, items))):
             return name, _ALL, [marshal.dumps(items, 2)], 0, _NO_VALUE, is_tuple
+        if not is_tuple and (rows := _rows(items)):
+            return name, [*range(len(rows))], rows, 0, [*items], False
         return self._with_members((name, [], [], 0, [], is_tuple), items)
 
     def _read_cell(self, cell: types.CellType) -> Shape:
         values = gc.get_referents(cell)
-        return "builtins.cell", ["cell_contents"] * len(values), self.tokens(values), len(values), values, False
+        return "builtins.cell", _CONTENTS if values else _NO_PARTS, self.tokens(values), len(values), values, False
+
+    def _read_method(self, method: types.MethodType) -> Shape:
+        values = [method.__func__, method.__self__]
+        return "builtins.method", _OF_METHOD, self.tokens(values), 2, values, True
 
     def _read_function(self, function: types.FunctionType) -> Shape:
         code = function.__code__
         # A user's module may have been edited since it was imported, so its code is compared too.
         edition = zlib.crc32(marshal.dumps(code, 2)) if exempt.is_local_file(code.co_filename) else 0
-        attributes = {
-            **function.__dict__,
-            "__defaults__": function.__defaults__,
-            "__kwdefaults__": function.__kwdefaults__,
-        }
         signature = module_of(function), code.co_name, code.co_firstlineno, edition
+        attributes = function.__dict__ | {"__defaults__": function.__defaults__, "__kwdefaults__": function.__kwdefaults__}
         _, keys, tokens, split, values, _ = self._shape(signature, attributes)
-        cells = function.__closure__ or ()
-        return signature, [*keys, *code.co_freevars], tokens + [None] * len(cells), split, [*values, *cells], False
+        if cells := function.__closure__:
+            keys += code.co_freevars
+            tokens += [None] * len(cells)
+            values += cells
+        return signature, keys, tokens, split, values, False
+
+
+def _rows(items: Any) -> list[bytes] | None:
+    """The tokens of a long table's rows, such as a colour map's. As nodes they would be a sixth of the graph."""
+    if len(items) < _LONG_TABLE or not all(type(item) is list for item in items):
+        return None
+    if not ATOMS.issuperset(map(id, map(type, itertools.chain.from_iterable(items)))):
+        return None
+    return [marshal.dumps(row, 2) for row in items]
 
 
 def _base_iterator(mapping: Any) -> Any:

@@ -7,10 +7,13 @@ from __future__ import annotations
 
 import collections
 import functools
+import inspect
 import marshal
+import os
 import struct
 import types
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from . import exempt
@@ -23,37 +26,37 @@ class Tokenizer:
 
     def __init__(self, nodes: tuple[type, ...]) -> None:
         self._nodes = nodes
-        self._tokenizers = {id(kind): tokenizer for kind, tokenizer in _TOKENIZERS.items()}
+        self._tokenizers: dict[int, Callable[[Any], Any] | None] = {id(kind): one for kind, one in _TOKENIZERS.items()}
 
-    def tokens(self, values: list[Any]) -> list[Any]:
-        known = self._tokenizers.get
-        unknown = self._first_token
-        return [known(id(type(value)), unknown)(value) for value in values]
+    def tokens(self, values: Iterable[Any]) -> list[Any]:
+        known = self._tokenizers
+        tokens = []
+        for value in values:
+            kind = type(value)
+            if kind is str or kind is int:
+                tokens.append(value)
+                continue
+            try:
+                tokenizer = known[id(kind)]
+            except KeyError:
+                tokenizer = known[id(kind)] = self._tokenizer_of(kind)
+            tokens.append(None if tokenizer is None else tokenizer(value))
+        return tokens
 
-    def _first_token(self, value: Any) -> Any:
+    def _tokenizer_of(self, kind: Any) -> Callable[[Any], Any] | None:
         """Decide whether the instances of a class are leaves. The compiled functions of any library are."""
-        kind = type(value)
-        tokenizer: Callable[[Any], Any] = _no_token
-        if not issubclass(kind, (type, *self._nodes)) and is_native(kind):
-            if any("__call__" in vars(base) or "__get__" in vars(base) for base in kind.__mro__):
-                tokenizer = _token_of_compiled
-            elif ("numpy", "number") in lineage(kind):
-                tokenizer = kind.tobytes
-        elif lineage(kind)[0] == ("inspect", "Signature"):
-            tokenizer = bool
-        self._tokenizers[id(kind)] = tokenizer
-        return tokenizer(value)
-
-
-def _no_token(value: Any) -> None:
-    return None
+        if issubclass(kind, (type, *self._nodes)) or not is_native(kind):
+            return bool if kind is inspect.Signature else None
+        if any("__call__" in vars(base) or "__get__" in vars(base) for base in kind.__mro__):
+            return _token_of_compiled
+        return kind.tobytes if ("numpy", "number") in lineage(kind) else None
 
 
 def _token_of_function(function: types.FunctionType) -> tuple[Any, ...] | None:
     """A library's function is a leaf if it has no state: no attributes, no closure and only plain defaults."""
     code = function.__code__
-    file = code.co_filename
-    if function.__dict__ or (function.__closure__ and code.co_freevars != ("__class__",)) or not _is_librarys(file):
+    file = _library_file(code.co_filename)
+    if not file or function.__dict__ or (function.__closure__ and code.co_freevars != ("__class__",)):
         return None
     if not (function.__defaults__ or function.__kwdefaults__):
         return file, code.co_firstlineno
@@ -64,15 +67,22 @@ def _token_of_function(function: types.FunctionType) -> tuple[Any, ...] | None:
 
 
 @functools.cache
-def _is_librarys(file: str) -> bool:
-    """The functions of raykernels are nodes, so that lists can leave them out."""
-    return not exempt.is_local_file(file) and "/raykernels/node/" not in file and "/raykernels/jupyter/" not in file
+def _library_file(file: str) -> int:
+    """A checksum of the name of a library's file, or else 0. Our own functions are nodes, so lists can omit them."""
+    is_ours = "/raykernels/node/" in file or "/raykernels/jupyter/" in file
+    return 0 if is_ours or exempt.is_local_file(file) else zlib.crc32(os.fsencode(file)) + 1
 
 
 def _token_of_property(descriptor: Any) -> tuple[Any, ...] | None:
     """A property that only has a simple getter."""
     is_simple = type(descriptor.fget) is types.FunctionType and descriptor.fset is descriptor.fdel is None
     return _token_of_function(descriptor.fget) if is_simple else None
+
+
+def _token_of_wrapped(descriptor: Any) -> tuple[Any, ...] | None:
+    """A class method or a static method, around a simple function."""
+    token = _token_of_function(descriptor.__func__) if type(descriptor.__func__) is types.FunctionType else None
+    return token and (type(descriptor).__name__, token)
 
 
 def _token_of_builtin(function: Any) -> tuple[str, str] | None:
@@ -87,8 +97,6 @@ def _token_of_compiled(function: Any) -> tuple[str, str] | None:
 
 
 _TOKENIZERS: dict[type, Callable[[Any], Any]] = {
-    str: str,
-    int: int,
     bool: {True: b"True", False: b"False"}.get,
     type(None): {None: b"None"}.get,
     float: struct.Struct("d").pack,
@@ -98,6 +106,8 @@ _TOKENIZERS: dict[type, Callable[[Any], Any]] = {
     types.FunctionType: _token_of_function,
     types.BuiltinFunctionType: _token_of_builtin,
     property: _token_of_property,
+    classmethod: _token_of_wrapped,
+    staticmethod: _token_of_wrapped,
     range: repr,
     type(collections.namedtuple("Pair", "first").first): bool,  # type: ignore[attr-defined]
     types.GetSetDescriptorType: bool,
