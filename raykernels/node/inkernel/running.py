@@ -11,13 +11,13 @@ import os
 import signal
 import sys
 import threading
-import traceback
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import psutil
 
+from ..linux import children
 from . import own
 
 GPU_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/render", "/dev/dxg", "/dev/accel")
@@ -26,6 +26,7 @@ GPU_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/render", "/dev/dxg", "/dev/a
 _HELPER_COMMANDS = ("multiprocessing.resource_tracker", "multiprocessing.forkserver", "loky.backend.resource_tracker")
 _OUR_COMMANDS = ("debugpy/adapter", "client.exit_watcher", "client.mourner")
 _MACHINERY = ("raykernels", "ipykernel", "zmq", "debugpy", "pydevd", "_pydevd_bundle", "ray")
+_NOT_USERS = frozenset([*sys.stdlib_module_names, *_MACHINERY])
 _HELPER_THREADS = ("tqdm._monitor", "IPython.core.history", "IPython.utils._process_posix")
 
 
@@ -37,13 +38,70 @@ class Work(NamedTuple):
     words: tuple[str, ...] = ()
 
 
+class Activity(NamedTuple):
+    """What goes on inside the kernel's process. Finding it takes a fraction of a millisecond."""
+
+    pid: int
+    threads: list[Work]
+    others: list[Work]
+    is_waiting: dict[int, bool]
+    """Whether each thread that is alive only waits for work, by the id of its `Thread`."""
+    idle_processes: set[int]
+
+    @classmethod
+    def now(cls) -> Activity:
+        stacks = {ident: _stack(frame) for ident, frame in sys._current_frames().items() if ident != threading.get_ident()}
+        known = {thread.ident: thread for thread in threading.enumerate()}
+        is_waiting = {id(one): _is_waiting(one, stacks.get(one.ident or 0, [])) for one in known.values()}
+        workers = list(_idle_workers())
+        idle = {*map(id, workers), *(key for key, waits in is_waiting.items() if waits)}
+        threads = [
+            _work_of(known.get(ident), ident, frames)
+            for ident, frames in stacks.items()
+            if ident != threading.main_thread().ident
+            and (any(map(_is_users, frames)) or not (id(known.get(ident)) in idle or _is_ours(known.get(ident), frames)))
+        ]
+        pids = {worker.pid for worker in workers if not isinstance(worker, threading.Thread)}
+        return cls(os.getpid(), threads, [*_tasks(), *_kernels(), *_timers()], is_waiting, pids)
+
+
+at_fork: Activity | None = None
+"""In a fork of the kernel, which has none of its threads or children: what went on in the kernel."""
+
+
 def unfinished() -> list[Work]:
-    return [*_processes(), *_threads(), *_tasks(), *_kernels(), *_timers()]
+    activity = at_fork or Activity.now()
+    return [*_processes(activity), *activity.threads, *activity.others]
+
+
+def phase_of(thread: threading.Thread) -> Literal["new", "waiting", "working", "finished"]:
+    """A thread is waiting if it belongs to a pool or a library, and waits without a time limit for something to do."""
+    if at_fork:
+        is_waiting = at_fork.is_waiting.get(id(thread))
+    elif thread.is_alive():
+        is_waiting = _is_waiting(thread, _stack(sys._current_frames().get(thread.ident or 0)))
+    else:
+        is_waiting = None
+    if is_waiting is None:
+        return "finished" if thread.ident else "new"
+    return "waiting" if is_waiting else "working"
+
+
+def exit_code(process: Any) -> int | None:
+    """Like `process.poll()`, for the `Popen` of subprocess or multiprocessing. It also works in a fork."""
+    if not at_fork:
+        return process.poll()
+    if process.returncode is None:
+        with contextlib.suppress(OSError):
+            fields = children.read_proc(f"{process.pid}/stat").rpartition(b")")[2].split()
+            if fields[0] == b"Z":
+                return os.waitstatus_to_exitcode(int(fields[49]))
+    return process.returncode
 
 
 def gpu_used() -> bool:
     """Whether a process of this kernel holds a GPU open."""
-    for process in (psutil.Process(), *_family()):
+    for process in (psutil.Process(), *_family(os.getpid())):
         folder = f"/proc/{process.pid}/fd"
         with contextlib.suppress(OSError):
             for descriptor in os.listdir(folder):
@@ -53,28 +111,31 @@ def gpu_used() -> bool:
     return False
 
 
-def _family() -> set[psutil.Process]:
+def _family(pid: int) -> list[psutil.Process]:
     """The kernel's descendants, with those that outlived their parent (`nohup ... &`): the nanny adopts them."""
-    me = psutil.Process()
-    nanny = me.parent() if own.inside() else None
-    return set((nanny or me).children(recursive=True)) - {me}
-
-
-def _processes() -> Iterator[Work]:
-    idle = {getattr(worker, "pid", None) for worker in _idle_workers()}
-    for process in _family():
+    pids = children.descendants_of(psutil.Process(pid).ppid() if own.inside() else pid)
+    family = []
+    for other in set(pids) - {pid, *children.checkpoint_writers(pids)}:
         with contextlib.suppress(psutil.Error):
-            if process.pid not in idle and process.status() != psutil.STATUS_ZOMBIE and not _is_helper(process):
+            family.append(psutil.Process(other))
+    return family
+
+
+def _processes(activity: Activity) -> Iterator[Work]:
+    for process in _family(activity.pid):
+        with contextlib.suppress(psutil.Error):
+            is_idle = process.pid in activity.idle_processes or process.status() == psutil.STATUS_ZOMBIE
+            if not is_idle and not _is_helper(process, activity.pid):
                 # The description has only the name, since a command line may hold a secret.
                 yield Work(f"process {process.pid}", f"{process.name()} is still running", tuple(process.cmdline()))
 
 
-def _is_helper(process: psutil.Process) -> bool:
+def _is_helper(process: psutil.Process, kernel: int) -> bool:
     command = " ".join(process.cmdline())
     if any(ours in command for ours in _OUR_COMMANDS):
         return True
     # What a fork server forks has the same command line.
-    return process.ppid() == os.getpid() and any(helper in command for helper in _HELPER_COMMANDS)
+    return process.ppid() == kernel and any(helper in command for helper in _HELPER_COMMANDS)
 
 
 def _idle_workers() -> Iterator[Any]:
@@ -98,20 +159,20 @@ def _package(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
-def _stack(ident: int | None) -> list[FrameType]:
+def _stack(frame: FrameType | None) -> list[FrameType]:
     """A thread's frames, from the innermost."""
-    frame = sys._current_frames().get(ident or 0)
-    return [one for one, _ in traceback.walk_stack(frame)] if frame else []
+    frames = []
+    while frame is not None:
+        frames.append(frame)
+        frame = frame.f_back
+    return frames
 
 
 def _is_users(frame: FrameType) -> bool:
-    is_library = "-packages/" in frame.f_code.co_filename
-    return not is_library and _package(frame) not in (*sys.stdlib_module_names, *_MACHINERY)
+    return "-packages/" not in frame.f_code.co_filename and _package(frame) not in _NOT_USERS
 
 
-def is_idle_helper(thread: threading.Thread) -> bool:
-    """Whether a thread belongs to a pool or a library, and waits without a time limit for something to do."""
-    frames = _stack(thread.ident)
+def _is_waiting(thread: threading.Thread, frames: list[FrameType]) -> bool:
     if not frames or any(map(_is_users, frames)):
         return not frames
     places = [f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}" for frame in frames]
@@ -122,41 +183,30 @@ def is_idle_helper(thread: threading.Thread) -> bool:
         # An idle loop listens only to the socket that wakes it.
         return not (asyncio.all_tasks(loop) or loop._scheduled or len(loop._selector.get_map()) > 1)
     is_waiting = places[0] == "threading.wait" and frames[0].f_locals.get("timeout") is None
-    is_librarys = any(_package(frame) not in sys.stdlib_module_names for frame in frames) or places[1:2] == [
-        "multiprocessing.queues._feed"
-    ]
-    return is_waiting and is_librarys and thread.daemon
+    is_librarys = any(_package(frame) not in sys.stdlib_module_names for frame in frames)
+    return is_waiting and thread.daemon and (is_librarys or "multiprocessing.queues._feed" in places)
 
 
-def _threads() -> Iterator[Work]:
-    known = {thread.ident: thread for thread in threading.enumerate()}
-    idle = set(map(id, _idle_workers()))
-    for ident in sys._current_frames().keys() - {threading.main_thread().ident, threading.get_ident()}:
-        thread = known.get(ident)
-        frames = _stack(ident)
-        modules = [str(frame.f_globals.get("__name__")) for frame in frames]
-        origin = next((module for module in reversed(modules) if module != "threading"), "")
-        is_ours = origin.partition(".")[0] in _MACHINERY or origin in _HELPER_THREADS
-        if not any(map(_is_users, frames)):
-            if is_ours or not frames or id(thread) in idle or (thread and thread.name.startswith("raykernels")):
-                continue
-            if thread and is_idle_helper(thread):
-                continue
-        name = thread.name if thread else str(ident)
-        functions = [frame.f_code.co_name for frame in frames if _package(frame) != "threading"]
-        target = getattr(_target(thread), "__name__", "") if thread else ""
-        yield Work(f"thread {name}", "it is still running", (name, target, type(thread).__name__, *functions))
+def _is_ours(thread: threading.Thread | None, frames: list[FrameType]) -> bool:
+    """Whether a thread is one that the next kernel starts for itself."""
+    modules = (str(frame.f_globals.get("__name__")) for frame in reversed(frames))
+    origin = next((module for module in modules if module != "threading"), "")
+    is_named = thread is not None and thread.name.startswith("raykernels")
+    return is_named or origin.partition(".")[0] in _MACHINERY or origin in _HELPER_THREADS
+
+
+def _work_of(thread: threading.Thread | None, ident: int, frames: list[FrameType]) -> Work:
+    name = thread.name if thread else str(ident)
+    functions = [frame.f_code.co_name for frame in frames if _package(frame) != "threading"]
+    target = getattr(_target(thread), "__name__", "") if thread else ""
+    return Work(f"thread {name}", "it is still running", (name, target, type(thread).__name__, *functions))
 
 
 def _is_machinery(function: Any) -> bool:
     while hasattr(function, "func"):  # a partial
         function = function.func
-    return str(getattr(function, "__module__", None)).partition(".")[0] in (
-        *_MACHINERY,
-        "tornado",
-        "asyncio",
-        "IPython",
-    )
+    package = str(getattr(function, "__module__", None)).partition(".")[0]
+    return package in (*_MACHINERY, "tornado", "asyncio", "IPython")
 
 
 def _tasks() -> Iterator[Work]:

@@ -91,6 +91,7 @@ _IGNORED = {
     "sysconfig": "_CONFIG_VARS _CONFIG_VARS_INITIALIZED _PREFIX _EXEC_PREFIX",
     "tempfile": "tempdir _name_sequence",
     "threading": "_active _limbo _dangling _shutdown_locks _threading_atexits _main_thread",
+    "threading.Thread": "_ident _native_id _is_stopped _tstate_lock _handle _os_thread_handle",
     "threading.Condition": "_waiters",  # a waiter of this process would take the notification of one in the next
     "time": "timezone altzone daylight tzname",
     "tornado.ioloop.IOLoop": "_ioloop_for_asyncio _pending_tasks",

@@ -22,6 +22,7 @@ import cloudpickle
 
 from ...errors import RayKernelsError
 from ...units import format_size
+from ..inkernel import forking
 from ..inkernel.transfer import LARGE, explain
 from . import classes, exempt
 from .changes import Comparison
@@ -40,6 +41,7 @@ from .reducers.base import (
     module_of,
     named,
     qualified_name,
+    refuse_in_fork,
     same,
     set_state,
 )
@@ -128,8 +130,7 @@ class Pickler(pickle.Pickler):
         home = function.__globals__
         if id(home) not in self._owned and "__spec__" in home:  # of a module that is not in `sys.modules`
             if id(home) not in self._modules:
-                holders = (one for one in gc.get_referrers(home) if isinstance(one, types.ModuleType))
-                self._modules[id(home)] = next(holders, home)
+                self._modules[id(home)] = _module_with(home) or home
             home = self._modules[id(home)]
         fields = {name: getattr(function, name) for name in _FUNCTION_FIELDS if hasattr(function, name)}
         return _function, (function.__code__, home, function.__closure__), (fields, {}), None, None, _fill_function
@@ -144,6 +145,15 @@ class Pickler(pickle.Pickler):
     @functools.cached_property
     def _abstract_bases(self) -> list[type]:
         return [obj for obj in self._comparison.objects.values() if issubclass(type(obj), abc.ABCMeta)]
+
+
+def _module_with(namespace: dict[str, Any]) -> types.ModuleType | None:
+    if forking.is_forked():
+        gc.unfreeze()  # or it would not be searched
+    holders = gc.get_referrers(namespace)
+    if forking.is_forked():
+        gc.freeze()
+    return next((one for one in holders if issubclass(type(one), types.ModuleType)), None)
 
 
 def _reducer_of(kind: type) -> Reducer | None:
@@ -208,6 +218,7 @@ class _Tally:
         self._write = write
         self._limit = limit
         self._size = reserved
+        self._shared = forking.shared_memory()
         self.buffers: list[memoryview] = []
 
     def write(self, data: Any) -> None:
@@ -216,6 +227,10 @@ class _Tally:
 
     def keep_inline(self, buffer: pickle.PickleBuffer) -> bool:
         raw = buffer.raw()
+        if self._shared and raw.nbytes:
+            address = files.address_of(raw)
+            if any(address in addresses for addresses in self._shared):
+                refuse_in_fork("shared memory")
         if raw.nbytes < LARGE:
             return True
         self._count(raw.nbytes)

@@ -15,7 +15,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from ..inkernel import sizing
+from ..inkernel import forking, sizing
 from . import exempt
 from .changes import Change
 from .digests import digest, is_plain
@@ -243,6 +243,8 @@ def compare(fresh: dict[str, int], sources: list[str]) -> tuple[list[Change], di
     for module, (call, why) in _UNREADABLE.items():
         if module in sys.modules and any(re.search(call, source) for source in sources):
             doubts[module] = why
+    if forking.is_forked() and attributes_of(sys.modules.get("torch.cuda")).get("_initialized"):
+        doubts["torch cuda random"] = "an automatic checkpoint cannot read it"
     return changes, doubts
 
 

@@ -22,6 +22,7 @@ from typing import Any
 from ..inkernel.baseline import Baseline
 from ..inkernel.transfer import explain
 from . import imports
+from .graph import without_collection
 from .reducers.base import attributes_of, context
 
 # These follow from the node and the grant, even if a cell changed them.
@@ -129,7 +130,8 @@ def restoring(shell: Any, saved: dict[str, Any]) -> Iterator[tuple[dict[str, str
 
 def import_again(shell: Any, saved: dict[str, Any]) -> dict[str, str]:
     """Import the modules and load the extensions. Returns why each that failed did."""
-    failures = imports.repeat(saved.get("modules", {}))
+    with without_collection():  # Imports make little garbage, and looking for it would take a sixth of their time.
+        failures = imports.repeat(saved.get("modules", {}))
     for name in saved["extensions"]:
         try:
             shell.extension_manager.load_extension(name)

@@ -8,13 +8,16 @@ has the modules and classes that the next kernel will have to find.
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import json
 import marshal
 import os
 import subprocess
 import sys
 import types
+import zlib
 from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
 from typing import Any
 
 from ipykernel.kernelapp import IPKernelApp
@@ -24,35 +27,46 @@ from ...units import format_duration
 from . import imports, settings, surroundings
 from .archive import Archive
 from .graph import Graph, Reader, without_collection
-from .reducers.base import context
+from .reducers.base import context, is_installed
 
 _START = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
+_CACHE = "fresh-import"
 _SECONDS = 120
 _SLOWEST_RATE = 5 * 2**20
 
 
 class Trial:
-    """The kernel's side of a trial. `describe` is optional, and `load` ends it."""
+    """The kernel's side of a trial. The process starts when it is first needed, and `load` ends it.
 
-    def __init__(self, saved: dict[str, Any]) -> None:
-        self._connection, self._process = launch()
+    With a `cache`, which is a private folder, `describe` needs no process while the kernel imports nothing new.
+    """
+
+    def __init__(self, saved: dict[str, Any], cache: str | os.PathLike[str] | None = None) -> None:
         wanted = {name: saved[name] for name in ("modules", "extensions")}
-        self._send(wanted, str(context.home), [*map(str, sys.path), *imports.former_roots()])
+        self._setup = wanted, str(context.home), [*map(str, sys.path), *imports.former_roots()]
+        self._cache = cache
+        self._connection: Any = None
+        self._process: Any = None
 
     def describe(self) -> tuple[Graph, dict[str, int], dict[str, str]]:
-        """The fresh process's objects and settings, and why each module that it could not import failed."""
-        self._send(None)
-        answer = self._receive(5 * _SECONDS)
-        if type(answer) is _Ended:
-            raise RayKernelsError(f"The kernel's state could not be checked: importing its modules again {answer}.")
-        return answer
+        """The fresh process's objects and settings, and the doubts that importing again has raised."""
+        key = self._key()
+        data = self._read_cache(key)
+        if data is None:
+            self._send(None)
+            data = self._receive(5 * _SECONDS)
+            if type(data) is _Ended:
+                raise RayKernelsError(f"The kernel's state could not be checked: importing its modules again {data}.")
+            self._write_cache(key, data)
+        with without_collection():
+            return marshal.loads(data)
 
     def load(self, path: str) -> tuple[dict[str, str], bool]:
         """Why each entry that does not load does not, and whether that ended the process."""
         self._send(path)
         timeout = _SECONDS + os.path.getsize(path) / _SLOWEST_RATE
         entry = None
-        while type(answer := self._receive(timeout)) is str:
+        while type(answer := self._receive_value(timeout)) is str:
             entry = answer
         if type(answer) is not _Ended:
             return answer, False
@@ -61,21 +75,65 @@ class Trial:
         return {entry: f"it does not come back (loading it {answer})"}, True
 
     def close(self) -> None:
-        self._connection.close()
-        self._process.kill()
-        self._process.wait()
+        if self._process is not None:
+            self._connection.close()
+            self._process.kill()
+            self._process.wait()
 
-    def _send(self, *message: Any) -> None:
+    def _key(self) -> bytes:
+        """A hash of all that a fresh import depends on, as far as that can be told."""
+        wanted, _, path = self._setup
+        files = [context.locate(*place) for place in wanted["modules"].values() if place and place[0]]
+        # Installing or removing a package changes the folder that it is in.
+        files += [entry for entry in path if is_installed(entry + os.sep)]
+        facts = self._setup, os.getcwd(), sorted(os.environ.items()), list(map(_edition, [__file__, *files]))
+        return hashlib.sha256(marshal.dumps(facts, 2)).digest()
+
+    def _read_cache(self, key: bytes) -> bytes | None:
+        if self._cache is not None:
+            with contextlib.suppress(OSError), open(Path(self._cache, _CACHE), "rb") as file:
+                if file.read(len(key)) == key:
+                    checksum = int.from_bytes(file.read(4), "big")
+                    data = file.read()
+                    return data if data and zlib.crc32(data, zlib.crc32(key)) == checksum else None
+        return None
+
+    def _write_cache(self, key: bytes, data: bytes) -> None:
+        """A file that was cut short, or that two processes wrote at once, fails its checksum."""
+        if self._cache is not None:
+            with contextlib.suppress(OSError):
+                descriptor = os.open(Path(self._cache, _CACHE), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+                with open(descriptor, "wb") as file:
+                    file.writelines([key, zlib.crc32(data, zlib.crc32(key)).to_bytes(4, "big"), data])
+
+    def _send(self, message: Any) -> None:
+        messages = [message]
+        if self._process is None:
+            self._connection, self._process = launch()
+            messages.insert(0, self._setup)
         with contextlib.suppress(OSError):  # The process has ended, and `_receive` says how.
-            self._connection.send_bytes(marshal.dumps(message))
+            for one in messages:
+                self._connection.send_bytes(marshal.dumps(one))
 
     def _receive(self, timeout: float) -> Any:
         if not self._connection.poll(timeout):
             return _Ended(f"takes more than {format_duration(timeout)}")
         try:
-            return marshal.loads(self._connection.recv_bytes())
+            return self._connection.recv_bytes()
         except (EOFError, OSError):
             return _Ended(f"ends the process with status {self._process.wait()}")
+
+    def _receive_value(self, timeout: float) -> Any:
+        answer = self._receive(timeout)
+        return answer if type(answer) is _Ended else marshal.loads(answer)
+
+
+def _edition(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_mtime_ns, status.st_size
 
 
 class _Ended(str):
@@ -121,7 +179,7 @@ def serve(descriptor: int) -> None:
     sys.path[:] = path
     with surroundings.quietly():
         failures = surroundings.import_again(app.shell, wanted)
-        while (snapshot := marshal.loads(connection.recv_bytes())[0]) is None:
+        while (snapshot := marshal.loads(connection.recv_bytes())) is None:
             fresh = settings.read()
             with without_collection():
                 answer((Reader(app.shell).describe(), fresh, failures))

@@ -15,7 +15,7 @@ import sys
 from typing import Any, NamedTuple
 
 from ...inkernel.transfer import LARGE
-from .base import Call, Reduction, Refused, attributes_of, context, reduces, set_state
+from .base import Call, Reduction, Refused, attributes_of, context, reduces, refuse_in_fork, set_state
 from .files import address_of
 
 _LARGEST_COPY = 2**24
@@ -39,6 +39,8 @@ class _Storage:
         storage = self.storage
         if storage.device.type == "cpu" and (outer := _enclosing(self, storage.data_ptr(), storage.nbytes())):
             return storage_within, (*outer, storage.nbytes())
+        if storage.device.type != "cpu":
+            refuse_in_fork("a tensor on a GPU")
         data = _as_tensor(storage).cpu().numpy()
         return make_storage, (pickle.PickleBuffer(data), str(storage.device))
 

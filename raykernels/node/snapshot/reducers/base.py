@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ....errors import RayKernelsError
+from ...inkernel import forking
 
 Reduction = tuple[Any, ...]
 Reducer = Callable[[Any], Reduction | None]
@@ -30,6 +31,12 @@ class Refused(RayKernelsError):
     def __init__(self, reason: str, instead: Reduction | None = None) -> None:
         super().__init__(reason)
         self.instead = instead
+
+
+def refuse_in_fork(what: str) -> None:
+    """Refuse what only the kernel itself can look at, if this is the fork that writes an automatic checkpoint."""
+    if forking.is_forked():
+        raise Refused(f"it is or holds {what}, which an automatic checkpoint cannot save")
 
 
 class Call:

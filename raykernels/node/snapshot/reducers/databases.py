@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .base import Reduction, Refused, attributes_of, context, reduces, set_state
+from .base import Reduction, Refused, attributes_of, context, reduces, refuse_in_fork, set_state
 
 _PRAGMAS = (
     *("foreign_keys", "recursive_triggers", "busy_timeout", "synchronous", "cache_size", "journal_mode"),
@@ -83,12 +83,15 @@ def _describe_sqlite(sqlite3: Any, connection: Any) -> tuple[Any, ...]:
     def rows(query: str, source: Any = connection) -> list[Any]:
         return sqlite3.Cursor(source).execute(query).fetchall()
 
+    listed = rows("PRAGMA database_list")  # which reads no file
+    if any(file for _, _, file in listed):
+        refuse_in_fork("an SQLite connection to a file")
     with contextlib.closing(sqlite3.connect(":memory:")) as new:
         for query in ("SELECT name FROM pragma_function_list", "SELECT name FROM pragma_collation_list"):
             if added := sorted(set(rows(query)) - set(rows(query, new))):
                 raise Refused(f"it is or holds an SQLite connection with a function of its own, {added[0][0]}")
     databases = {}
-    for _, name, file in rows("PRAGMA database_list"):
+    for _, name, file in listed:
         if file:
             databases[name] = context.place(file)
         elif name == "main":
@@ -162,6 +165,8 @@ def _duckdb(connection: Any) -> Reduction:
         return closed_connection, ("duckdb",)
     except duckdb.Error as error:
         raise Refused(f"it is or holds a DuckDB connection that is in use ({error})") from None
+    if rows("SELECT path FROM duckdb_databases() WHERE path IS NOT NULL"):
+        refuse_in_fork("a DuckDB connection to a file")
     with duckdb.connect() as new:
         _refuse_additions(connection, new)
         defaults = dict(new.sql("SELECT name, value FROM duckdb_settings()").fetchall())

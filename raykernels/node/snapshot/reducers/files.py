@@ -5,20 +5,19 @@ from __future__ import annotations
 import contextlib
 import csv
 import ctypes
-import fcntl
 import gc
 import io
 import itertools
 import mmap
 import os
-import select
 import socket
 import stat
 import sys
 import types
 from typing import Any
 
-from .base import Reduction, Refused, attributes_of, blank, context, copied, is_native, reduces, refuse, set_state
+from ...inkernel import forking
+from .base import Call, Reduction, Refused, attributes_of, blank, context, copied, is_native, reduces, refuse, refuse_in_fork, set_state
 
 _PIECE = 2**20
 _LONGEST_SCAN = 2**28
@@ -63,27 +62,47 @@ def _memory_file(file: Any) -> Reduction | None:
 def _raw_file(file: io.FileIO) -> Reduction:
     if file.closed:
         return closed_file, (getattr(file, "name", None), file.mode, 0)
-    descriptor = file.fileno()
-    status = os.fstat(descriptor)
-    flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND)
-    if stat.S_ISFIFO(status.st_mode) and _is_drained(descriptor):
+    path, status, flags, is_locked, is_drained = forking.describe(file.fileno())
+    flags &= os.O_ACCMODE | os.O_APPEND
+    if is_drained:
         return reopen, ((os.devnull, False), flags, file.mode, file.name, 0, 0)
-    path = os.readlink(f"/proc/self/fd/{descriptor}")
     if not stat.S_ISREG(status.st_mode) and path != os.devnull:
         raise Refused("it is or holds an open pipe or device")
     if not status.st_nlink:
         raise Refused("it is or holds an open file that has been deleted")
-    with open(f"/proc/self/fdinfo/{descriptor}") as details:
-        if "lock:" in details.read():
-            raise Refused("it is or holds a locked file")
+    if is_locked:
+        raise Refused("it is or holds a locked file")
+    if not path:
+        refuse_in_fork("an open file that it may not read")
     return reopen, (context.place(path), flags, file.mode, file.name, file.tell(), status.st_size)
 
 
-def _is_drained(descriptor: int) -> bool:
-    """Whether a pipe is empty, and its writer has gone."""
-    poller = select.poll()
-    poller.register(descriptor, select.POLLIN)
-    return poller.poll(0) == [(descriptor, select.POLLHUP)]
+class _Unwritten:
+    """In a fork, this takes the place of a file's `write`. What the kernel has not flushed goes into the snapshot."""
+
+    def __init__(self, raw: io.FileIO) -> None:
+        self._raw = raw
+        self._described = forking.describe(raw.fileno())
+        self.pieces: list[tuple[int, bytes]] = []
+
+    def __call__(self, data: memoryview) -> int:
+        if self._described.flags & os.O_APPEND:
+            self._raw.seek(self._described.status.st_size + sum(len(piece) for _, piece in self.pieces))
+        self.pieces.append((self._raw.tell(), bytes(data)))
+        self._raw.seek(len(data), os.SEEK_CUR)
+        return len(data)
+
+
+def _flush(file: Any, buffer: Any) -> Call | None:
+    """Flush a file, or in a fork return the call that does so when the snapshot is loaded."""
+    raw = getattr(buffer, "raw", buffer)
+    if not forking.is_forked() or type(raw) is not io.FileIO or not raw.writable():
+        if file.writable():
+            file.flush()
+        return None
+    unwritten = vars(raw).setdefault("write", _Unwritten(raw))
+    file.flush()
+    return Call(write_pieces, raw, list(unwritten.pieces))
 
 
 @reduces("io", "BufferedReader", "BufferedWriter", "BufferedRandom")
@@ -92,10 +111,10 @@ def _buffered_file(file: Any) -> Reduction | None:
         return _stream(file)
     if file.closed:
         return closed_file, (getattr(file, "name", None), _mode(file, "rb"))
-    file.flush()
+    flushing = _flush(file, file)
     if file.seekable():
-        return buffered, (type(file), file.raw, file.tell())
-    if not isinstance(file.raw, io.FileIO) or not _is_drained(file.fileno()) or file.peek():
+        return buffered, (type(file), file.raw, file.tell(), flushing)
+    if not isinstance(file.raw, io.FileIO) or not forking.describe(file.fileno()).is_drained or file.peek():
         raise Refused("it is or holds an open pipe or device")
     return buffered, (type(file), file.raw, 0)
 
@@ -106,13 +125,14 @@ def _text_file(file: io.TextIOWrapper) -> Reduction:
         return closed_file, (getattr(file, "name", None), _mode(file, "r"))
     options = {name: getattr(file, name) for name in ("encoding", "errors", "line_buffering", "write_through")}
     options["newline"] = _newline(file)
+    flushing = _flush(file, file.buffer)
     if file.seekable():
         position = _position(file, options)
     else:
         position = 0  # Its buffer is refused, unless that is a drained pipe.
         if any(type(part) is str and part not in options.values() for part in gc.get_referents(file) if part):
             raise Refused("it is or holds a pipe with unread text")
-    return text, (file.buffer, options, position), attributes_of(file), None, None, set_state
+    return text, (file.buffer, options, position, flushing), attributes_of(file), None, None, set_state
 
 
 def _mode(file: Any, default: str) -> str:
@@ -184,20 +204,16 @@ def _mapping(mapping: mmap.mmap) -> Reduction:
     if mapping.closed:
         return closed, (mmap.mmap, -1, 1)
     start = address_of(mapping)
-    with open("/proc/self/maps", errors="surrogateescape") as maps:
-        for line in maps:
-            span, rights, offset, _, _, *name = line.rstrip("\n").split(maxsplit=5)
-            first, last = (int(part, 16) for part in span.split("-"))
-            if first <= start < last:
-                break
-    if not name or name[0].startswith("/dev/zero"):
+    first, _, rights, offset, path = next(one for one in forking.mappings() if one.start <= start < one.end)
+    if not path or path.startswith("/dev/zero"):
+        if rights[3] == "s":
+            refuse_in_fork("shared memory")
         return anonymous_mapping, (mapping[:], mapping.tell())
-    if name[0].endswith(" (deleted)"):
+    if path.endswith(" (deleted)"):
         raise Refused("it is or holds a mapped file that has been deleted")
     if rights[1] == "w" and rights[3] == "p":
         raise Refused("it is or holds a file that is mapped copy-on-write")
-    place = context.place(name[0])
-    return map_file, (place, len(mapping), int(offset, 16) + start - first, rights[1] == "w", mapping.tell())
+    return map_file, (context.place(path), len(mapping), offset + start - first, rights[1] == "w", mapping.tell())
 
 
 def address_of(buffer: Any) -> int:
@@ -253,13 +269,21 @@ def reopen(place: tuple[str, bool], flags: int, mode: str, name: Any, position: 
     return file
 
 
-def buffered(kind: Any, raw: Any, position: int) -> Any:
+def write_pieces(raw: io.FileIO, pieces: list[tuple[int, bytes]]) -> None:
+    """The kernel may have flushed these after its fork, and then they must not be appended again."""
+    is_appending = forking.describe(raw.fileno()).flags & os.O_APPEND
+    for offset, data in pieces:
+        if not context.is_trial and (not is_appending or os.fstat(raw.fileno()).st_size == offset):
+            os.pwrite(raw.fileno(), data, offset)
+
+
+def buffered(kind: Any, raw: Any, position: int, flushed: None = None) -> Any:
     file = kind(raw)
     file.seek(position)
     return file
 
 
-def text(buffer: Any, options: dict[str, Any], position: int) -> io.TextIOWrapper:
+def text(buffer: Any, options: dict[str, Any], position: int, flushed: None = None) -> io.TextIOWrapper:
     file = io.TextIOWrapper(buffer, **options)
     file.seek(position)
     return file

@@ -7,7 +7,7 @@ import itertools
 import sys
 from typing import Any
 
-from .base import Reduction, Refused, blank, context, copied, reduces, refuse, set_state
+from .base import Reduction, Refused, blank, context, copied, reduces, refuse, refuse_in_fork, set_state
 
 refuse("a Ray actor handle", "ray", "ActorHandle", "ClientActorHandle")
 refuse("a Ray placement group", "ray", "PlacementGroup")
@@ -16,6 +16,7 @@ refuse("a Ray generator", "ray", "ObjectRefGenerator")
 
 @reduces("ray", "ObjectRef")
 def _object_reference(reference: Any) -> Reduction:
+    refuse_in_fork("a Ray object reference")
     ray = sys.modules["ray"]
     if not ray.is_initialized() or not ray.wait([reference], timeout=0, fetch_local=False)[0]:
         raise Refused("it is or holds a Ray object reference that is not ready")

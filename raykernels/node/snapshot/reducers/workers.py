@@ -53,34 +53,37 @@ def _simple_queue(waiting: queue.SimpleQueue[Any]) -> Reduction:
 def _thread(thread: threading.Thread) -> Reduction:
     if thread is threading.main_thread():
         return threading.main_thread, ()
-    if thread.is_alive() and not running.is_idle_helper(thread):
+    phase = running.phase_of(thread)
+    if phase == "working":
         raise Refused("it is or holds a thread that is still running")
-    phase = "waiting" if thread.is_alive() else "finished" if thread.ident else "new"
     state = {name: value for name, value in attributes_of(thread).items() if name not in _OF_THREAD}
     return make_thread, (type(thread), thread.daemon, phase), state, None, None, set_state
 
 
 @reduces("subprocess", "Popen")
 def _subprocess(process: subprocess.Popen[Any]) -> Reduction:
-    if process.poll() is None:
+    return copied(process, returncode=_exit_code(process))
+
+
+def _exit_code(process: Any) -> int:
+    code = running.exit_code(process)
+    if code is None:
         raise Refused("it is or holds a process that is still running")
-    return copied(process)
+    return code
 
 
 @reduces("multiprocessing", "BaseProcess")
 def _process(process: Any) -> Reduction:
-    if not process._closed and process.is_alive():
-        raise Refused("it is or holds a process that is still running")
     state = attributes_of(process) | {"_config": {"daemon": process.daemon}}
     if process._popen is not None:
         state["_popen"] = ended = blank(type(process._popen))
-        vars(ended).update(pid=process.pid, returncode=process.exitcode, finalizer=None, sentinel=None)
+        vars(ended).update(pid=process.pid, returncode=_exit_code(process._popen), finalizer=None, sentinel=None)
     return blank, (type(process),), state, None, None, adopt
 
 
 @reduces("concurrent", "ThreadPoolExecutor")
 def _thread_executor(executor: Any) -> Reduction:
-    if not all(running.is_idle_helper(thread) for thread in executor._threads if thread.is_alive()):
+    if "working" in map(running.phase_of, executor._threads):
         raise Refused("it is or holds a pool that is at work")
     return copied(executor, _threads=set(), _work_queue=queue.SimpleQueue(), _idle_semaphore=threading.Semaphore(0))
 
