@@ -50,7 +50,9 @@ class Activity(NamedTuple):
 
     @classmethod
     def now(cls) -> Activity:
-        stacks = {ident: _stack(frame) for ident, frame in sys._current_frames().items() if ident != threading.get_ident()}
+        stacks = {
+            ident: _stack(frame) for ident, frame in sys._current_frames().items() if ident != threading.get_ident()
+        }
         known = {thread.ident: thread for thread in threading.enumerate()}
         is_waiting = {id(one): _is_waiting(one, stacks.get(one.ident or 0, [])) for one in known.values()}
         workers = list(_idle_workers())
@@ -59,7 +61,9 @@ class Activity(NamedTuple):
             _work_of(known.get(ident), ident, frames)
             for ident, frames in stacks.items()
             if ident != threading.main_thread().ident
-            and (any(map(_is_users, frames)) or not (id(known.get(ident)) in idle or _is_ours(known.get(ident), frames)))
+            and (
+                any(map(_is_users, frames)) or not (id(known.get(ident)) in idle or _is_ours(known.get(ident), frames))
+            )
         ]
         pids = {worker.pid for worker in workers if not isinstance(worker, threading.Thread)}
         return cls(os.getpid(), threads, [*_tasks(), *_kernels(), *_timers()], is_waiting, pids)

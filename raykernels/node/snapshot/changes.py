@@ -200,7 +200,9 @@ class Comparison:
         owned = self.owned
         for place, fresh in self._nodes[number][4].items():
             part = values[place]
-            if owned.get(id(part)) != fresh and not self._matches(part, fresh, (number, 0 if place < split else 1, keys[place])):
+            if owned.get(id(part)) != fresh and not self._matches(
+                part, fresh, (number, 0 if place < split else 1, keys[place])
+            ):
                 return False
         return True
 

@@ -304,7 +304,10 @@ class Reader:
         # A user's module may have been edited since it was imported, so its code is compared too.
         edition = zlib.crc32(marshal.dumps(code, 2)) if exempt.is_local_file(code.co_filename) else 0
         signature = module_of(function), code.co_name, code.co_firstlineno, edition
-        attributes = function.__dict__ | {"__defaults__": function.__defaults__, "__kwdefaults__": function.__kwdefaults__}
+        attributes = function.__dict__ | {
+            "__defaults__": function.__defaults__,
+            "__kwdefaults__": function.__kwdefaults__,
+        }
         _, keys, tokens, split, values, _ = self._shape(signature, attributes)
         if cells := function.__closure__:
             keys += code.co_freevars

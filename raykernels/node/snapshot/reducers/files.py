@@ -17,7 +17,20 @@ import types
 from typing import Any
 
 from ...inkernel import forking
-from .base import Call, Reduction, Refused, attributes_of, blank, context, copied, is_native, reduces, refuse, refuse_in_fork, set_state
+from .base import (
+    Call,
+    Reduction,
+    Refused,
+    attributes_of,
+    blank,
+    context,
+    copied,
+    is_native,
+    reduces,
+    refuse,
+    refuse_in_fork,
+    set_state,
+)
 
 _PIECE = 2**20
 _LONGEST_SCAN = 2**28
