@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from .errors import InvalidRequest
 
@@ -73,6 +73,12 @@ def format_duration(seconds: float) -> str:
             rest //= int(_SECONDS[small])
             return f"{count}{large}" + (f"{rest}{small}" if rest else "")
     return f"{whole}s"
+
+
+def format_names(names: Iterable[str], most: int) -> str:
+    """Return the first few names and the number of the others, as in "a, b and 3 more"."""
+    listed = list(names)
+    return ", ".join(listed[:most]) + (f" and {len(listed) - most:,} more" if listed[most:] else "")
 
 
 def format_amount(resource: str, amount: float) -> str:

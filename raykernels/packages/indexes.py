@@ -61,11 +61,10 @@ def from_options(options: Mapping[str, Any], folder: Path, *, of_pip: bool = Fal
     for option, given in options.items():
         if (key := _KEYS.get(option)) is None:
             continue
-        if option in ("no-index", "pre"):
-            if str(given).lower() in ("1", "true", "yes", "on"):
-                layers.append({key: "allow" if option == "pre" else "1"})
-            continue
         values = [str(value) for value in (given if isinstance(given, list) else [given]) if value]
+        if option in ("no-index", "pre"):
+            is_on = "".join(values).lower() in ("1", "true", "yes", "on")
+            values = ["allow" if option == "pre" else "1"] if is_on else []
         if key in (DEFAULT, EXTRA, LINKS):
             values = [_as_url(value, folder) for value in values]
         if values:
@@ -110,15 +109,11 @@ def configured(environ: Mapping[str, str], project: Path | None = None) -> Setti
     """Return this machine's settings: pip's files, pip's variables, uv's files and uv's variables, weakest first."""
     here = project or Path("/")
     of_pip = {**_pip_files(environ), **_options_in(environ, "PIP_")}
-    pip = from_options({option: value.split() for option, value in of_pip.items()} | _flags(of_pip), here, of_pip=True)
+    pip = from_options({option: value.split() for option, value in of_pip.items()}, here, of_pip=True)
     of_uv = _options_in(environ, "UV_")
     lists = {option: value.split("," if option == "find-links" else None) for option, value in of_uv.items()}
     logins = {name: value for name, value in environ.items() if _LOGIN.fullmatch(name)}
-    return merge(pip, *_uv_files(environ, project), from_options(lists | _flags(of_uv), here), logins)
-
-
-def _flags(options: Mapping[str, str]) -> dict[str, str]:
-    return {option: options[option] for option in ("no-index", "pre") if option in options}
+    return merge(pip, *_uv_files(environ, project), from_options(lists, here), logins)
 
 
 def _options_in(environ: Mapping[str, str], prefix: str) -> dict[str, str]:

@@ -13,7 +13,7 @@ from packaging.utils import canonicalize_name
 
 from ..errors import InvalidRequest
 from ..sync.project import AUTO, Project
-from ..units import format_size
+from ..units import format_names, format_size
 from ..wire.packages import LOCK_FILE, PYPROJECT, PackageSpec
 from . import indexes, lockfile
 from .text import MAX_SENT, logical_lines, read_text
@@ -79,7 +79,7 @@ def read(choice: Choice, project: Project, environ: Mapping[str, str], *, mirror
     reader = _Reader(project, environ)
     if isinstance(choice, tuple):
         named = [line for line in choice if not line.startswith("-")] or list(choice)
-        label = indexes.redact(", ".join(named[:3])) + (f" and {len(named) - 3} more" if named[3:] else "")
+        label = indexes.redact(format_names(named, 3))
         for line in choice:
             names_list = line.endswith(_LISTS) and not line.startswith("-")
             reader.add_lines(f"-r {line}" if names_list else line, project.workdir, "packages")
@@ -152,15 +152,15 @@ class _Reader:
         text, *marker_and_hashes = re.split(r"(?=;|\s--)", line, maxsplit=1)
         parts = _PLACE.fullmatch(text.strip())
         place = parts["place"] if parts else ""
+        extras = (parts["before"] or parts["after"] or "") if parts else ""
         path = indexes.local_path(place) or folder / os.path.expanduser(place)
         is_path = place.startswith(("file:", ".", "~")) or re.search(r"[/\\]", place) or place.endswith(_ARCHIVES)
-        if not parts or not is_path or ("://" in place and not place.startswith("file:")):
+        if not is_path or ("://" in place and not place.startswith("file:")):
             if "://" not in line:
                 _check_requirement(re.split(r"\s--", line)[0])
         elif path.is_dir():
-            return self._add_folder(path.resolve(), re.findall(r"[\w.-]+", parts["before"] or parts["after"] or ""))
+            return self._add_folder(path.resolve(), re.findall(r"[\w.-]+", extras))
         elif path.is_file():
-            extras = parts["before"] or parts["after"] or ""
             self._send(f"wheels/{path.name}", path)
             line = " ".join([f"./wheels/{path.name}{extras}", *marker_and_hashes])
         elif not (place.startswith("file:") or os.path.isabs(place)):  # an absolute path may be the node's
@@ -173,7 +173,7 @@ class _Reader:
             return
         self._folders.append(folder)
         table = indexes.read_toml(folder / PYPROJECT) if (folder / PYPROJECT).is_file() else {}
-        if "project" not in table or "dependencies" in table["project"].get("dynamic", []):
+        if not _lists_dependencies(table):
             self._notes.append(
                 f"The dependencies of {folder} are not installed, since no [project] table lists them. Add them to "
                 "packages."
@@ -197,7 +197,7 @@ class _Reader:
 
     def add_pyproject(self, file: Path) -> None:
         table = indexes.read_toml(file)
-        if "project" not in table or "dependencies" in table["project"].get("dynamic", []):
+        if not _lists_dependencies(table):
             raise InvalidRequest(
                 f"{file} does not list its dependencies in a [project] table. Name a requirements file instead."
             )
@@ -220,8 +220,8 @@ class _Reader:
         overrides = table.get("tool", {}).get("uv", {}).get("override-dependencies", [])
         if stale := lockfile.unmet(text, tuple(map(str, wanted)), tuple(map(str, overrides))):
             self._notes.append(
-                f"{LOCK_FILE} does not have {', '.join(stale[:5])}, which {PYPROJECT} asks for, so neither does the "
-                "kernel. Run `uv lock`, and restart it."
+                f"{LOCK_FILE} does not have {format_names(stale, 5)}, which {PYPROJECT} asks for, so neither does "
+                "the kernel. Run `uv lock`, and restart it."
             )
         for package in lockfile.packages(text):
             if package.kind in lockfile.FOLDERS:
@@ -261,11 +261,8 @@ class _Reader:
         sources = []
         for folder in dict.fromkeys(self._folders):
             if mirrored and folder.is_relative_to(self._project.root):
-                source = (
-                    folder / "src"
-                    if (folder / "src").is_dir() and not (folder / "src/__init__.py").exists()
-                    else folder
-                )
+                has_src_layout = (folder / "src").is_dir() and not (folder / "src/__init__.py").exists()
+                source = folder / "src" if has_src_layout else folder
                 sources.append(Path(os.path.relpath(source, self._project.workdir)).as_posix())
             elif folder != self._project.root or any(folder.glob("src/*/__init__.py")):
                 self._notes.append(
@@ -292,6 +289,10 @@ class _Reader:
             sources=tuple(self._source_folders(mirrored)),
         )
         return Reading(spec, self._notes)
+
+
+def _lists_dependencies(pyproject: dict[str, Any]) -> bool:
+    return "project" in pyproject and "dependencies" not in pyproject["project"].get("dynamic", [])
 
 
 def _check_requirement(text: str) -> Requirement:

@@ -13,7 +13,6 @@ import os
 import shutil
 import socket
 import stat
-import time
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import IO, Literal, NamedTuple
@@ -27,7 +26,7 @@ from ..errors import RayKernelsError
 from ..units import format_size
 from ..wire.files import Stamp
 from .filesystems import is_shared
-from .folder import Folder, Inside, printable, stamp_of
+from .folder import Folder, Inside, file_time_now, printable, stamp_of
 from .project import MIRRORS, mirror_holding
 from .rules import OURS, beside, is_clutter
 from .service import FileService
@@ -38,8 +37,6 @@ VERSION = 1
 MAX_FILES = 50_000
 _MAX_NAMED = 20
 """How many files `skipped` names one by one."""
-_CLOCK_LAG = 20 * 10**6
-"""Files get their times from a clock that may be this many nanoseconds behind."""
 _NOT_THE_KERNELS = (MIRRORS, ".packages", ".cache/pip", ".cache/uv")
 """Other mirrors, and installed packages, which follow a kernel in their own way. Scratch is a sandbox's HOME."""
 
@@ -99,7 +96,7 @@ class Carrier:
 
     def __init__(self, scratch: Path, files: FileService) -> None:
         self._scratch, self._files = scratch, files
-        self._since = time.time_ns() - _CLOCK_LAG
+        self._since = file_time_now()
         self._history: list[Entry] = []
         self._homes: list[str] = []
 

@@ -10,6 +10,7 @@ import contextlib
 import errno
 import os
 import stat
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -39,6 +40,11 @@ def stamp_of(status: os.stat_result) -> Stamp:
     if stat.S_ISREG(status.st_mode):
         return Stamp("file", status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_mode & 0o777)
     return FOLDER if stat.S_ISDIR(status.st_mode) and getattr(status, "st_reparse_tag", 0) != _JUNCTION else OTHER
+
+
+def file_time_now() -> int:
+    """Return a time that no file written from now on is stamped before. The filesystem's clock may lag by 20 ms."""
+    return time.time_ns() - 20 * 10**6
 
 
 def identity(path: str | os.PathLike[str]) -> tuple[int, int, int]:

@@ -6,7 +6,7 @@ import posixpath
 import shlex
 from collections.abc import Callable, Hashable, Iterable, Mapping
 
-from ..units import format_size
+from ..units import format_names, format_size
 from . import rules as sync
 from .left_out import why
 from .rules import Limits, above
@@ -140,8 +140,7 @@ def _prominence(path: str) -> tuple[int, str]:
 
 
 def _few(paths: Iterable[str]) -> str:
-    names = list(paths)
-    return ", ".join(map(_shown, names[:4])) + f" and {len(names) - 4:,} more" * (len(names) > 4)
+    return format_names(map(_shown, paths), 4)
 
 
 def _local(path: str) -> str:

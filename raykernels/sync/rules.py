@@ -9,10 +9,13 @@ import functools
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
+
+    from ..wire.files import Stamp
+    from .ledger import Agreed
 
 OURS = ".raykernels"
 """How the names of drafts, probes and the trash begin. No rule brings them into a sync."""
@@ -192,28 +195,6 @@ def _compile(text: str, spared: str) -> tuple[GitIgnoreSpec, list[str], re.Patte
     return GitIgnoreSpec.from_lines(lines), lines, re.compile("|".join(expressions) or "(?!)")
 
 
-class Version(Protocol):
-    @property
-    def kind(self) -> str: ...
-    @property
-    def size(self) -> int: ...
-    @property
-    def modified(self) -> int: ...
-    @property
-    def mode(self) -> int: ...
-
-
-class Agreement(Protocol):
-    """A path as it was when both sides last had the same content."""
-
-    @property
-    def here(self) -> Version: ...
-    @property
-    def there(self) -> Version: ...
-    @property
-    def digest(self) -> bytes: ...
-
-
 class Step(enum.Enum):
     NOTHING = enum.auto()
     HOLD = enum.auto()
@@ -239,9 +220,9 @@ INWARD = frozenset({Step.FETCH, Step.TRASH_HERE})
 
 
 def decide(
-    agreed: Agreement | None,
-    here: Version | None,
-    there: Version | None,
+    agreed: Agreed | None,
+    here: Stamp | None,
+    there: Stamp | None,
     max_size: int,
     *,
     witnessed: bool = True,

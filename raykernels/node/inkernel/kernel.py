@@ -91,6 +91,7 @@ def prepare_template(preload: Sequence[str]) -> str | None:
         importlib.import_module(name)
     environment.matching({}, _READ_AT_START + (_READ_BY_NATIVE_CODE if preload else ()))  # compiled once for all
     sysconfig.get_config_vars()  # read once for all
+    layers.look_ahead()
     sizing.install()
     with _noting_variables():
         problem = _import(preload)

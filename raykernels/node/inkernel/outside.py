@@ -12,18 +12,17 @@ import itertools
 import os
 import re
 import sys
-import time
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path, PosixPath
 from typing import Any
 
+from ...sync.folder import file_time_now
 from ...sync.project import mirror_holding
 from ...sync.rules import OURS
+from ...units import format_names
+from .notices import warn
 
-_CLOCK_LAG = 20 * 10**6
-"""Files get their times from a clock that may be this many nanoseconds behind."""
 _MOST = 1000
-_NAMED_AT_MOST = 5
 _KEY = re.compile(r"[0-9a-f]{12}")
 _NUMBERING = re.compile(r"[0-9a-f]{8,}|\d+")
 _NOT_FILES = ("/dev", "/proc", "/sys")
@@ -74,7 +73,7 @@ class OutsideWrites:
                     self._noted[path] = None
 
     def before_cell(self, info: object) -> None:
-        self._cell_began = time.time_ns() - _CLOCK_LAG
+        self._cell_began = file_time_now()
         self._first_cell_began = self._first_cell_began or self._cell_began
         self._noted = {}
 
@@ -84,13 +83,10 @@ class OutsideWrites:
         code = (result and result.info and result.info.raw_cell) or ""
         with contextlib.suppress(OSError):
             if paths := [*self._strays(), *self._written([*self._spelled_out(code), *self._computed(code)])]:
-                rest = len(paths[_NAMED_AT_MOST:])
-                listed = ", ".join(paths[:_NAMED_AT_MOST]) + (f" and {rest} more" if rest else "")
-                print(
-                    f"[raykernels] {listed} {'were' if paths[1:] else 'was'} written outside the folder that is "
+                warn(
+                    f"{format_names(paths, 5)} {'were' if paths[1:] else 'was'} written outside the folder that is "
                     "mirrored. What is written there stays on the node, and will not reach your machine. Write within "
-                    "the project, or start the kernel with a `project` that holds the path.",
-                    file=sys.stderr,
+                    "the project, or start the kernel with a `project` that holds the path."
                 )
 
     def _strays(self) -> Iterator[str]:
@@ -107,7 +103,7 @@ class OutsideWrites:
             names = [name for name in os.listdir(folder) if not (name.startswith(OURS) or _KEY.fullmatch(name))]
             paths = [path for name in names if (path := os.path.join(folder, name)) != str(self._mirror)]
             # A second change within the clock's tick would leave the time as it is.
-            self._listings[folder] = changed if changed < time.time_ns() - _CLOCK_LAG else 0, paths
+            self._listings[folder] = changed if changed < file_time_now() else 0, paths
         return paths
 
     def _spelled_out(self, code: str) -> Iterator[str]:

@@ -20,10 +20,12 @@ from ...errors import InvalidRequest
 from ...packages import installed, layers
 from ...packages.overlay import LINK_TO_BASE, Overlay
 from ...packages.runtime_envs import over_service_env
+from ...units import format_names
 from ...wire.packages import Installed
 from .. import protocol
 from ..environment import BUILT, source_folders
 from ..protocol import Claim, Failed, Progress
+from .notices import warn
 
 FAILURES = (OSError, InvalidRequest, layers.WheelsNeeded)
 
@@ -52,9 +54,8 @@ def prepare(claim: Claim, pipe: socket.socket, home: Path) -> Overlay:
     overlay = builder.overlay(claim.kernel_id, claim.frozen, arriving=claim.arriving)
     now = installed.versions([*overlay.sites, *installed.node_sites()]) if before else {}
     if lost := sorted(f"{name} {version}" for name, version in before.items() - now.items()):
-        more = f" and {len(lost) - 10} more" if lost[10:] else ""
         text = (
-            f"The kernel has other packages now, and so lacks what %pip had installed: {', '.join(lost[:10])}{more}. "
+            f"The kernel has other packages now, and so lacks what %pip had installed: {format_names(lost, 10)}. "
             "Add what you need to packages, or install it again."
         )
         protocol.send(pipe, Progress(text, warning=True))
@@ -131,10 +132,9 @@ def for_ray_tasks(runtime_env: dict[str, Any]) -> dict[str, Any]:
     folder = Path(tempfile.mkdtemp(prefix="raykernels-packages-"), "sitecustomize")
     atexit.register(shutil.rmtree, folder.parent, ignore_errors=True)
     if left_out := workers.stage(folder, Path(os.environ["RAYKERNELS_SCRATCH"]), overlay):
-        print(
-            f"raykernels: Other nodes will fetch {', '.join(left_out)} without your credentials, since Ray would "
-            "store them. If the index needs them, put them in the nodes' own pip or uv settings.",
-            file=sys.stderr,
+        warn(
+            f"Other nodes will fetch {format_names(left_out, 10)} without your credentials, since Ray would store "
+            "them. If the index needs them, put them in the nodes' own pip or uv settings."
         )
     # The workers need raykernels to build the layers, and the service's environment may be what brings it.
     service = json.loads(os.environ.get("RAYKERNELS_SERVICE_ENV") or "{}")
@@ -156,8 +156,7 @@ def _warn_of_later_installs(result: object) -> None:
     changed = sorted({name for name, _ in now.items() ^ _given_to_tasks.items()})
     if changed and sys.modules["ray"].is_initialized():
         _given_to_tasks = now
-        print(
-            f"raykernels: Ray tasks have the packages of the time of ray.init(), and {', '.join(changed[:10])} changed "
-            "since. Run ray.shutdown() and ray.init() to give them the new ones.",
-            file=sys.stderr,
+        warn(
+            f"Ray tasks have the packages of the time of ray.init(), and {format_names(changed, 10)} changed since. "
+            "Run ray.shutdown() and ray.init() to give them the new ones."
         )

@@ -23,8 +23,9 @@ from ...sync.index import Index
 from ...sync.project import PROJECT_VARIABLE
 from ...sync.rules import OURS, Limits, Scope
 from ...sync.scan import Policy
-from ...units import format_size
+from ...units import format_names, format_size
 from . import ray_worker
+from .notices import warn
 
 MAX_SIZE = 50 * 2**20
 MAX_DATA_FILE = 2**20
@@ -47,7 +48,7 @@ def for_tasks(workdir: Path, users_hook: Any) -> dict[str, Any]:
         return _job.start(users_hook)
     except (OSError, RayKernelsError) as error:
         _job.close()
-        _say(f"Ray tasks will not have the kernel's folder or its modules: {error}")
+        warn(f"Ray tasks will not have the kernel's folder or its modules: {error}")
         return {}
 
 
@@ -91,19 +92,19 @@ class _Job:
             edited = [path for path in changed if path.endswith(_CODE) and self._is_importable(path)]
             if new := sorted(set(edited) - self._told):
                 self._told.update(new)
-                _say(f"{', '.join(new[:5])} changed after ray.init(), so Ray tasks may run the old modules. {_AGAIN}")
+                warn(f"{format_names(new, 5)} changed after ray.init(), so Ray tasks may run the old modules. {_AGAIN}")
 
     def after_cell(self, result: object) -> None:
         if not _ray_is_running():
             return self.close()
         for path in sorted(set(self._import_paths()) - {*self._paths, *self._told}):
             self._told.add(path)
-            _say(f"{path}/ joined sys.path after ray.init(), so Ray tasks lack the modules in it. {_AGAIN}")
+            warn(f"{path}/ joined sys.path after ray.init(), so Ray tasks lack the modules in it. {_AGAIN}")
         with contextlib.suppress(Exception):  # Ray's own errors say more when its head is out of reach
             for text in self._take_reports():
                 if text not in self._told:
                     self._told.add(text)
-                    _say(text)
+                    warn(text)
 
     def _take_reports(self) -> Iterator[str]:
         """Yield what workers have left to be told. The general warning sorts before the names of files."""
@@ -155,9 +156,9 @@ class _Job:
             (stage / path).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(self._root / path, stage / path)
         if left:
-            _say(
-                f"Ray tasks on other nodes will not have {', '.join(sorted(left)[:10])}: a project's modules may hold "
-                f"{format_size(MAX_SIZE)} and {Limits().files:,} files in all. List what tasks do not need in "
+            warn(
+                f"Ray tasks on other nodes will not have {format_names(sorted(left), 10)}: a project's modules may "
+                f"hold {format_size(MAX_SIZE)} and {Limits().files:,} files in all. List what tasks do not need in "
                 f"{sync.OWN_RULES}, or name what they do in ray.init(runtime_env={{'py_modules': [...]}})."
             )
         return stage
@@ -189,7 +190,3 @@ def _choose(sizes: Mapping[str, int], folders: list[str]) -> tuple[dict[str, lis
 
 def _ray_is_running() -> bool:
     return "ray" in sys.modules and sys.modules["ray"].is_initialized()
-
-
-def _say(text: str) -> None:
-    print(f"[raykernels] {text}", file=sys.stderr)

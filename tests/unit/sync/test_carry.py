@@ -2,13 +2,13 @@
 
 import io
 import os
-import time
 
 import pytest
-from mirrors import on_a_loop, put, tree, world  # noqa: F401
+from mirrors import on_a_loop, put, tree, until, world  # noqa: F401
 
 from raykernels.sync import carry
 from raykernels.sync.carry import Carrier
+from raykernels.sync.folder import file_time_now
 from raykernels.sync.service import FileService
 
 # ruff: noqa: F811
@@ -33,7 +33,7 @@ class Stay:
 @on_a_loop
 async def test_what_the_kernel_made_moves_and_what_the_user_has_does_not(world):
     put(world.root / "scratch-a", {"before": "another kernel's"})
-    time.sleep(2 * carry._CLOCK_LAG / 1e9)
+    await until(lambda: file_time_now() > (world.root / "scratch-a/before").stat().st_ctime_ns)
     put(world.folder, {".gitignore": "*.ckpt", "sent.csv": "1"})
     first, second = Stay(world.root, "a"), Stay(world.root, "b")
     workdir, there, node = await world.kernel("a")
