@@ -3,14 +3,16 @@
 import asyncio
 import contextlib
 from collections import Counter
+from unittest import mock
 
 import pytest
 from simulated.client import Client
 from simulated.scenario import leftovers
-from simulated.world import World
+from simulated.world import Backend, World
 
 from raykernels import QuotaExceeded
-from raykernels.config import Amounts, Quota, Seconds
+from raykernels.cluster.controller.placer import GROUP_PREFIX
+from raykernels.config import Amounts, Pool, Quota, Seconds
 from raykernels.policy.admission import covers
 from raykernels.policy.queue import OVERDUE_AFTER
 
@@ -91,3 +93,23 @@ def test_the_namespace_that_runs_fewest_goes_first():
         assert await modest + 4 * 0.3 < await greedy[2]
 
     cluster(0, 1).run(story)
+
+
+@pytest.mark.parametrize("growth", [[], None], ids=["fixed", "autoscaling"])
+def test_waiting_groups_are_not_made_again_and_again_while_a_kernel_awaits_its_actor(growth):
+    async def story(world):
+        clients, visits = [], []
+        for _ in range(4):
+            visits.append(arrive(world, clients, {"CPU": 8}, 1, "n"))
+            await asyncio.sleep(0.5)
+        await asyncio.sleep(5)
+        assert len([call for call in create.mock_calls if call.args[1].startswith(GROUP_PREFIX)]) <= 3
+        if growth is None:
+            assert len([group for group in world.groups.values() if group.node is None]) == 2
+        waits = await asyncio.gather(*visits)
+        assert waits == sorted(waits)
+
+    world = cluster(0, 1, pool=Pool(spares=0))
+    world.actor_takes, world.growth = 8, growth
+    with mock.patch.object(Backend, "create_group", autospec=True, side_effect=Backend.create_group) as create:
+        world.run(story)

@@ -94,6 +94,10 @@ class Placer:
         self._groups: dict[queue.Shape, list[Group]] = {}
         self._splitting: dict[str, set[str]] = {}
         """Resources that kernels free for a moment as they split a group. No waiting group may take them."""
+        self._claiming: dict[str, str] = {}
+        """The node of each request that awaits its actor. Until that reserves them, Ray counts its resources free."""
+        self._landed_on_claim: dict[queue.Shape, str] = {}
+        """For a shape whose group Ray has granted on such resources, the request that they belong to."""
         self._preemptible = PreemptibleCapacity(pool, tasks)
         self._poked = asyncio.Event()
         tasks.spawn(self._pump())
@@ -143,8 +147,7 @@ class Placer:
                     raise KernelDied(f"No kernel actor could start on {node.host}: {error}") from None
                 await self.survey()
             finally:
-                if self._splitting.pop(key, None):
-                    self._poked.set()
+                self._end_claim(key)
                 if claimed is None:
                     self._let_go(key, choice)
             if claimed:
@@ -193,8 +196,16 @@ class Placer:
             return None
         return spare, status
 
-    def _let_go(self, key: str, choice: NodeChoice) -> None:
+    def _end_claim(self, key: str) -> None:
+        """Note that Ray has answered a request's claim, or never will, so that waiting groups may be made again."""
         self._splitting.pop(key, None)
+        self._claiming.pop(key, None)
+        self._landed_on_claim = {shape: other for shape, other in self._landed_on_claim.items() if other != key}
+        if self._waiters:
+            self._poked.set()
+
+    def _let_go(self, key: str, choice: NodeChoice) -> None:
+        self._end_claim(key)
         self.account(choice.node.id, key, None)
         self._backend.remove_group(choice.group)
 
@@ -268,6 +279,8 @@ class Placer:
             if choice and self._waiters.pop(ticket, None):
                 self.queue.remove(ticket)
                 self.capacity.account(choice.node.id, ticket.kernel, ticket.want, time.time())
+                if not choice.group:
+                    self._claiming[ticket.kernel] = choice.node.id
                 scarce = ticket.want.keys() - {"CPU", "memory", ISOLATED}
                 if choice.group and scarce and "CPU" in ticket.want and not waiter.has_split:
                     choice, waiter.has_split, self._splitting[ticket.kernel] = choice._replace(split=True), True, scarce
@@ -334,10 +347,15 @@ class Placer:
             node_id = landed.node_id()
             if node_id and node_id not in self.capacity.nodes:
                 continue  # a new node, which the next survey brings
-            groups.remove(landed)
             node = self.capacity.nodes.get(node_id or "")
             if node and node in nodes and covers(node.left_for(ticket.kernel, time.time()), ticket.want):
+                groups.remove(landed)
                 return NodeChoice(node, group=landed.name)
+            if claimant := next((key for key, there in self._claiming.items() if there == node_id), None):
+                if self.autoscaling:
+                    continue  # the others would land there in turn, and the autoscaler would see no demand
+                self._landed_on_claim[ticket.shape] = claimant
+            groups.remove(landed)
             landed.remove()
         return None
 
@@ -351,6 +369,8 @@ class Placer:
             count = min(self.queue.count(shape), MAX_GROUPS) if ticket else 0
             if ticket and not self.autoscaling and queue.overdue_before(ticket, fronts, now):
                 count = 0  # it could land on what an overdue request is waiting for
+            if shape in self._landed_on_claim:
+                count = min(count, len(groups))  # a new one would land there too
             if ticket and any(scarce & ticket.want.keys() for scarce in self._splitting.values()):
                 count = min(count, sum(group.ready.done() for group in groups))
                 groups.sort(key=lambda group: not group.ready.done())

@@ -180,7 +180,7 @@ class Backend:
         await asyncio.sleep(world.loop.delay())
         if name in world.actors:
             return world.actors[name]
-        actor = Actor(world, name, node_id).start(make, world.loop.delay(0.02))
+        actor = Actor(world, name, node_id).start(make, world.actor_takes + world.loop.delay(0.02))
         if node_id not in world.nodes:
             actor.process.kill()
         return actor
@@ -216,7 +216,8 @@ class Backend:
 
     def survey(self):
         free = self.free_resources()
-        return [Node(name, size, {"name": name}, name, free=free[name]) for name, size in self.world.nodes.items()], []
+        nodes = [Node(name, size, {"name": name}, name, free=free[name]) for name, size in self.world.nodes.items()]
+        return nodes, self.world.growth
 
 
 class Template:
@@ -308,6 +309,9 @@ class World:
         self.runs, self.notices = [], []
         """The name of each cell that has begun to run, and what clients outside notebooks were told."""
         self.start_takes, self.disk_error = 0.03, None
+        self.actor_takes = 0
+        self.growth = []
+        """The types of node that an autoscaler may add. None is ever added."""
         self.ray, self.log = Process(self.loop, "ray"), Problems(self.loop)
 
     def run(self, story):
