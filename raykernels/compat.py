@@ -14,7 +14,6 @@ import importlib
 import sys
 from importlib.machinery import ModuleSpec
 from types import CodeType, ModuleType
-from typing import Any, NoReturn
 
 _MOVED = {
     "raykernels.client.access": "raykernels.client.discovery.access",
@@ -32,19 +31,6 @@ _ACTORS = {
 }
 
 
-def _refuse(*arguments: Any, **options: Any) -> NoReturn:
-    raise RuntimeError("The files of raykernels were upgraded, and the service was not. Run `raykernels up`.")
-
-
-class _OldActorClass(type):
-    """Makes a class that has every method. To make a handle, Ray looks up the methods of the actor's class."""
-
-    def __getattr__(cls, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return _refuse
-
-
 class _OldPaths:
     """The finder and loader of the modules in the two tables above."""
 
@@ -56,7 +42,9 @@ class _OldPaths:
 
     def exec_module(self, module: ModuleType) -> None:
         if class_name := _ACTORS.get(module.__name__):
-            setattr(module, class_name, _OldActorClass(class_name, (), {"__init__": _refuse}))
+            from .old_actors import stand_in
+
+            setattr(module, class_name, stand_in(class_name))
         else:
             sys.modules[module.__name__] = importlib.import_module(_MOVED[module.__name__])
 

@@ -1,34 +1,20 @@
 """Environments that hold release 0.1, and programs that keep running in them."""
 
 import compileall
+import contextlib
 import json
 import os
 import shutil
 import subprocess
-import textwrap
 from pathlib import Path
 
 import pytest
-from support import thin_python
+from support import Program, thin_python
 
 import raykernels
 
 RELEASE = "123a574"
 TODAY = Path(raykernels.__file__).parent
-
-SERVE = """
-import json, os, sys, traceback
-answers = os.fdopen(os.dup(1), "w")
-os.dup2(2, 1)
-for line in sys.stdin:
-    *before, last = json.loads(line).splitlines()
-    try:
-        exec("\\n".join(before))
-        answer = False, eval(last)
-    except Exception:
-        answer = True, traceback.format_exc()
-    print(json.dumps(answer, default=str), file=answers, flush=True)
-"""
 
 
 def unpack_release(folder):
@@ -61,34 +47,6 @@ class Install:
         assert done.returncode == 0, done.stdout + done.stderr
         return json.loads(done.stdout)
 
-
-class Program:
-    """A Python process in an install. Calling it runs code there, and returns the value of the last line."""
-
-    def __init__(self, install, env=None):
-        self.process = subprocess.Popen(
-            [install.python, "-c", SERVE],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            env={**os.environ, **(env or {})},
-            cwd=install.folder,
-        )
-
-    def __call__(self, code):
-        print(json.dumps(textwrap.dedent(code).strip()), file=self.process.stdin, flush=True)
-        failed, answer = json.loads(self.process.stdout.readline())
-        assert not failed, answer
-        return answer
-
-    def kill(self):
-        self.process.kill()
-        self.process.wait()
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *exception):
-        self.kill()
-        self.process.stdin.close()
-        self.process.stdout.close()
+    def program(self, env=None):
+        """Return a context manager for a `Program` that runs in this environment."""
+        return contextlib.closing(Program(self.python, env={**os.environ, **(env or {})}, cwd=self.folder))

@@ -10,8 +10,8 @@ import importlib
 from types import SimpleNamespace
 
 import pytest
-from installs import Install, Program, unpack_release
-from support import RayCluster, until, value
+from installs import Install, unpack_release
+from support import RayCluster, cli_json, until, value
 
 import raykernels
 from raykernels import State
@@ -27,6 +27,8 @@ STARTER = """
         return kernel.execute(code, timeout=120).raise_for_error().text
     None
 """
+WATCHER_RUNS = "not __import__('psutil').Process().children()"
+"""An exit watcher leaves its client's tree of processes once it has imported its module."""
 RUNS_0_1 = "'raykernels.node.keeper' in __import__('sys').modules"
 
 
@@ -45,7 +47,7 @@ def site(release, tmp_path_factory):
         cluster.add_node("kept", 4, python=kept.python)
         replaced.cli_json("up", "--config", folder / "config.toml", env=cluster.env)
 
-        old_client = stack.enter_context(Program(kept, cluster.env))
+        old_client = stack.enter_context(kept.program(cluster.env))
         old_client(STARTER)
         old_client("""
             start("running", "kept", detached=True)
@@ -56,17 +58,28 @@ def site(release, tmp_path_factory):
             used.hibernate()
             text(used, "%raykernel status")
         """)
-        replaced_client = stack.enter_context(Program(replaced, cluster.env))
+        replaced_client = stack.enter_context(replaced.program(cluster.env))
         replaced_client(STARTER)
         replaced_client("mine = start('mine', 'head', grace='1h')\nNone")
 
+        # For a moment after a start, the exit watcher and the kernel's actor are still importing their files.
+        until(lambda: replaced_client(WATCHER_RUNS))
+        until(lambda: "Started" in str(replaced.cli_json("explain", "mine", env=cluster.env)))
+
         replaced.upgrade()
+        listed_before_up = replaced.cli_json("ls", env={**cluster.env, "RAYKERNELS_HOME": str(folder / "new home")})
         report = replaced.cli_json("up", env=cluster.env)
 
         patch = stack.enter_context(pytest.MonkeyPatch.context())
         for name, setting in cluster.env.items():
             patch.setenv(name, setting)
-        yield SimpleNamespace(cluster=cluster, report=report, old_client=old_client, replaced_client=replaced_client)
+        yield SimpleNamespace(
+            cluster=cluster,
+            listed_before_up=listed_before_up,
+            report=report,
+            old_client=old_client,
+            replaced_client=replaced_client,
+        )
 
 
 @pytest.fixture
@@ -88,6 +101,15 @@ def states():
 
 def shown(kernel, code):
     return kernel.execute(code, timeout=120).raise_for_error().outputs[-1]["data"]["text/plain"]
+
+
+def reported(name, text):
+    """Wait until the new controller has heard `text` from the kernel's actor."""
+    until(lambda: text in str(cli_json("explain", name)), what=f"the actor of {name} reports {text!r}")
+
+
+def test_a_new_client_finds_the_old_service_through_ray(site):
+    assert "running" in [kernel["name"] for kernel in site.listed_before_up]
 
 
 def test_the_new_service_has_every_kernel(site):
@@ -127,6 +149,7 @@ def test_an_old_client_goes_on_with_its_kernel(site):
     client = site.old_client
     assert client("text(owned, 'scaled(4)')") == "8"
     assert client("owned.restart()\ntext(owned, '\"rate\" in dir()')") == "False"
+    reported("owned", "Restarted.")
     # Its actor is still 0.1's, and names the hook of `ray.init()` by the old path.
     hook = "import os, pkgutil; pkgutil.resolve_name(os.environ['RAY_RUNTIME_ENV_HOOK'])({'pip': []})['pip']"
     assert client(f"text(owned, {hook!r})") == "[]"
@@ -186,7 +209,8 @@ def test_a_client_whose_files_were_replaced_goes_on(site):
     assert "20" in client("mine.execute('scaled(4)')._repr_html_()")
     assert "mine" in client("raykernels.list_kernels()._repr_html_()")
     assert client("mine.restart()\ntext(mine, '\"rate\" in dir()')") == "False"
-    client.kill()
+    reported("mine", "Restarted.")
+    client.close()
     until(lambda: "mine" not in states(), what="the exit watcher ends the kernel")
 
 
@@ -194,7 +218,7 @@ def test_a_client_whose_files_were_replaced_goes_on(site):
 def old_kernel_process(release, tmp_path_factory):
     """A process that imported what a kernel of 0.1 does, before its files were replaced."""
     install = Install(tmp_path_factory.mktemp("install"), release)
-    with Program(install) as program:
+    with install.program() as program:
         program("""
             import importlib, os, pathlib, socket, subprocess, sys, traceback
             import raykernels.node.forkserver, raykernels.node.template, raykernels.jupyter.magics
@@ -237,6 +261,23 @@ def test_whichever_late_import_comes_first_gets_only_new_modules(old_kernel_proc
         os.waitpid(child, 0)[1]
     """
     assert old_kernel_process(in_a_fork) == 0
+
+
+def test_an_old_actor_whose_files_were_replaced_can_call_the_old_service(release, tmp_path):
+    """A spare that is claimed before `raykernels up` makes its handle then, and never makes another if it is bad."""
+    install = Install(tmp_path, release)
+    with install.program() as service, install.program() as actor:
+        stored = service("""
+            import ray
+            from raykernels.cluster.controller import Controller
+            from raykernels.cluster.relay import Relay
+            classes = [ray.remote(kind).__ray_metadata__.modified_class for kind in (Controller, Relay)]
+            ray.cloudpickle.dumps(classes).hex()
+        """)
+        actor("import inspect, pickle, raykernels.cluster.kernel_actor\nNone")
+        install.upgrade()
+        actor(f"classes = pickle.loads(bytes.fromhex({stored!r}))\nNone")
+        assert actor("[len(inspect.signature(kind.call).bind(1, 2, 3).args) for kind in classes]") == [3, 3]
 
 
 def test_an_old_template_actor_starts_the_new_fork_server(old_kernel_process):

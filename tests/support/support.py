@@ -18,30 +18,15 @@ from pathlib import Path
 
 import psutil
 
-# `ray start` without the dashboard's process, which is slow to start and queries cloud metadata addresses.
-START = """
-import os, ray.scripts.scripts as scripts
-from ray._private import node, utils
-node.Node.start_api_server = lambda *a, **k: None
-without = os.environ.get("TEST_RAY_WITHOUT", "").split()
-for part, method in dict(client="ray_client_server", logs="log_monitor", monitor="monitor").items():
-    if part in without:
-        setattr(node.Node, f"start_{method}", lambda *a, **k: None)
-if "metrics" in without:  # as where Ray is installed without its extras
-    utils.get_dashboard_dependency_error = ImportError
-scripts.main()
-"""
 PARTS = {"client", "logs", "monitor", "metrics"}
 """Processes of Ray's that take seconds of CPU each, so a cluster has only those that it names in `needs`."""
-RAY = [sys.executable, "-c", START]
+RAY = [sys.executable, str(Path(__file__).with_name("light_ray.py"))]
 # Given no ports, a raylet waits for its agents to choose some, and on a loaded machine gives up.
 AGENTS = ("runtime-env-agent", "metrics-export", "dashboard-agent-grpc", "dashboard-agent-listen")
-DRIVER = """
+SERVE = """
 import json, os, sys, traceback
 answers = os.fdopen(os.dup(1), "w")
 os.dup2(2, 1)
-import ray
-ray.init(sys.argv[1], logging_level="ERROR")
 for line in sys.stdin:
     *before, last = json.loads(line).splitlines()
     try:
@@ -110,6 +95,27 @@ def thin_python(folder):
     sites = "".join(f"import site; site.addsitedir({place!r})\n" for place in site.getsitepackages())
     next(folder.glob("lib/*/site-packages")).joinpath("outer.pth").write_text(sites)
     return str(folder / "bin/python")
+
+
+class Program:
+    """A Python process that stays. Calling it runs code there, and returns the value of the last line."""
+
+    def __init__(self, python, *, env, cwd):
+        pipe = subprocess.PIPE
+        self.process = subprocess.Popen([python, "-c", SERVE], stdin=pipe, stdout=pipe, text=True, env=env, cwd=cwd)
+
+    def __call__(self, code):
+        print(json.dumps(textwrap.dedent(code).strip()), file=self.process.stdin, flush=True)
+        failed, answer = json.loads(self.process.stdout.readline())
+        assert not failed, answer
+        return answer
+
+    def close(self):
+        """Kill it. Its children may hold its output open, so that is not read to its end."""
+        self.process.kill()
+        self.process.wait()
+        self.process.stdin.close()
+        self.process.stdout.close()
 
 
 class Threads(concurrent.futures.ThreadPoolExecutor):
@@ -236,13 +242,9 @@ class RayCluster:
         The tests' own process never initialises Ray: that would decide which cluster `start` finds.
         """
         if self._driver is None:
-            pipe = subprocess.PIPE
-            command = [sys.executable, "-c", DRIVER, self.address]
-            self._driver = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=self._env, cwd=self.folder)
-        print(json.dumps(textwrap.dedent(code).strip()), file=self._driver.stdin, flush=True)
-        failed, answer = json.loads(self._driver.stdout.readline())
-        assert not failed, answer
-        return answer
+            self._driver = Program(sys.executable, env=self._env, cwd=self.folder)
+            self._driver(f"import ray\nray.init({self.address!r}, logging_level='ERROR') and None")
+        return self._driver(code)
 
     def free(self, resource):
         return round(self.ray("ray.available_resources()").get(resource, 0), 4)
@@ -258,8 +260,7 @@ class RayCluster:
 
     def close(self):
         if self._driver:
-            self._driver.kill()
-            self._driver.communicate()
+            self._driver.close()
         for node in reversed(self.nodes.values()):
             node.kill()
         if kept := os.environ.get("RAYKERNELS_TEST_LOGS"):
