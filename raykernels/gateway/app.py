@@ -13,7 +13,7 @@ from tornado.httpserver import HTTPServer
 from ..client import loop
 from ..client.discovery.clusters import Endpoint
 from ..errors import AccessDenied, InvalidRequest
-from ..net.tasks import TaskGroup
+from ..net.tasks import TaskGroup, within
 from ..wire.users import WhoAmI
 from . import handlers
 from .accounts import Accounts
@@ -23,6 +23,8 @@ from .settings import Settings
 
 log = logging.getLogger(__name__)
 MAX_BODY = 2**20
+CLOSE_WITHIN = 1
+"""For how many seconds a stopping gateway waits for a client to confirm that its websocket is closed."""
 
 
 def application(settings: Settings, accounts: Accounts) -> web.Application:
@@ -38,6 +40,7 @@ def application(settings: Settings, accounts: Accounts) -> web.Application:
         websocket_max_message_size=settings.max_message,
         accounts=accounts,
         gateway=settings,
+        websockets=set(),
     )
 
 
@@ -50,8 +53,9 @@ async def serve(endpoint: Endpoint, settings: Settings, stop: asyncio.Event) -> 
             raise AccessDenied("For JupyterHub the gateway needs a token from `raykernels token create --gateway`.")
         hub = Hub(settings.hub, own, credential.id if credential else None)
     accounts = Accounts(settings, own, hub)
+    app = application(settings, accounts)
     server = HTTPServer(
-        application(settings, accounts),
+        app,
         ssl_options=settings.tls,
         max_body_size=MAX_BODY,
         max_buffer_size=settings.max_message + MAX_BODY,
@@ -72,7 +76,7 @@ async def serve(endpoint: Endpoint, settings: Settings, stop: asyncio.Event) -> 
     tasks.cancel()
     accounts.close()
     own.close()
-    await asyncio.sleep(0.1)  # Tornado needs a moment to send the websockets' last frames.
+    await asyncio.gather(*(within(CLOSE_WITHIN, socket.closed) for socket in app.settings["websockets"]))
     log.info("Stopped. Its kernels run on.")
 
 

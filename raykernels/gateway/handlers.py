@@ -314,6 +314,8 @@ class Channels(WebSocketMixin, WebSocketHandler, Base):
         self.set_nodelay(True)
         self._v1 = self.selected_subprotocol == framing.V1
         self._stock = not self._v1 and self.request.headers.get("User-Agent", "").startswith("Tornado/")
+        self.closed = asyncio.Event()
+        self.settings["websockets"].add(self)
         self._served.join(self)
 
     async def on_message(self, message: str | bytes) -> None:
@@ -325,8 +327,7 @@ class Channels(WebSocketMixin, WebSocketHandler, Base):
         if served and self in served.sockets:
             served.receive(self, channel, parts)
             # Until this returns, nothing more is read from the socket.
-            while self in served.sockets and served.is_full(self.settings["gateway"].max_message):
-                await asyncio.sleep(0.02)
+            await served.until_room(self, self.settings["gateway"].max_message)
 
     def deliver(self, channel: Channel, message: Message) -> None:
         assert self._served
@@ -363,6 +364,9 @@ class Channels(WebSocketMixin, WebSocketHandler, Base):
     def on_close(self) -> None:
         if self._served:
             self._served.leave(self)
+        if self in self.settings["websockets"]:
+            self.settings["websockets"].remove(self)
+            self.closed.set()
 
 
 def routes(base_url: str) -> list[tuple[str, type[web.RequestHandler]]]:

@@ -28,7 +28,7 @@ from ..wire.session import Channel
 PLAIN = "python3"
 """The kernelspec of a cluster without profiles, and what clients ask for when they have no preference."""
 MAX_MISSED = 8 * 2**20
-"""How much output is kept for a browser that has lost its connection. The latest is."""
+"""How many bytes of the latest output are kept for a browser that has lost its connection."""
 MAX_QUEUED = 2000
 
 
@@ -134,6 +134,7 @@ class Served(Bridge):
         if socket in self.sockets:
             self.sockets.remove(socket)
             self._missed_by = socket.session
+            self.link.progress.notify()
         self.set_slow(socket, False)
 
     def hang_up(self) -> None:
@@ -147,8 +148,11 @@ class Served(Bridge):
             self._slow_sockets.add(socket) if slow else self._slow_sockets.remove(socket)
             self.link.set_backpressure(bool(self._slow_sockets))
 
-    def is_full(self, most: int) -> bool:
-        """Whether so much waits to go to the kernel that no more should be read."""
+    async def until_room(self, socket: Socket, most: int) -> None:
+        """Wait until at most `most` bytes have yet to reach the kernel, or until the websocket has left."""
+        await self.link.progress.until(lambda: socket not in self.sockets or not self._is_full(most))
+
+    def _is_full(self, most: int) -> bool:
         on_its_way = sum(map(self.link.unacknowledged, (Channel.SHELL, Channel.CONTROL, Channel.STDIN)))
         return len(self._outbox) > MAX_QUEUED or on_its_way + sum(size_of(item[1]) for item in self._outbox) > most
 

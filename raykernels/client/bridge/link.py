@@ -52,6 +52,8 @@ class Link:
         """Whether dialling may ask Ray where the relay is, and start the service if it is not there."""
         self._connection: Connection | None = None
         self._changes = Changes()
+        self.progress = Changes()
+        """Notified when fewer of this client's messages wait for the kernel, in the journals or in the outbox."""
         self._tasks = TaskGroup(listener.on_bug)
         self._request: Request | None = None
         self._task: asyncio.Task[None] | None = None
@@ -89,6 +91,7 @@ class Link:
     def _forget(self) -> None:
         self._plain_bytes += self.ledger.plain_bytes
         self.ledger, self.actor, self.stream = Ledger(), None, None
+        self.progress.notify()
 
     def close(self) -> None:
         self.stop()
@@ -252,6 +255,7 @@ class Link:
             if session.progressed:
                 session.progressed = False
                 session.ledger.trim()
+                self.progress.notify()
 
     def _attached(self, connection: Connection, number: int, actor: str | None, answer: Attached) -> None:
         known, new_actor = self.actor is not None, actor != self.actor
@@ -263,6 +267,7 @@ class Link:
             self.fail_calls(Moved("The kernel has moved to another actor."))
         self.actor = actor
         self.stream = Stream(connection, number, self.ledger, answer.received)
+        self.progress.notify()
         self._listener.on_attached(new_actor=new_actor, forgotten=known and not answer.resumed)
 
 

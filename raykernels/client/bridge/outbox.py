@@ -98,6 +98,7 @@ class Outbox:
         for item in queued:
             if not self._traffic.answer_without_kernel(item.channel, item.message, item.header.msg_type):
                 self._items.append(item)
+        self._link.progress.notify()
 
     def say(self, text: str, *, good: bool = True) -> None:
         """Show a notice under the first cell that waits."""
@@ -112,6 +113,7 @@ class Outbox:
                 self._items.append(item)
             elif not quietly or item.header.msg_id in self._traffic.conversations:
                 self._traffic.fail(item.message, error)
+        self._link.progress.notify()
         if self._draining and not self._draining.done() and self._draining is not asyncio.current_task():
             self._draining.cancel()  # which stops sending the files that the first cell named
             self._draining = None
