@@ -1,4 +1,4 @@
-"""Files to and from the service's state, in pieces."""
+"""Uploads files to the service's state_dir through the relay, and downloads them, in pieces."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ PIECE = 512 * 1024
 
 
 async def upload(relay: Remote, name: str, file: IO[bytes], *, actor: str = "") -> None:
-    """The blob appears whole or not at all. What an `actor` leaves unfinished is removed when that has gone."""
+    """Store a file, which appears whole or not at all. An `actor`'s unfinished upload is removed after its death."""
     attempt, offset, last = f"{actor}.{uuid.uuid4().hex}".lstrip("."), 0, False
     while not last:
         data = await asyncio.to_thread(file.read, PIECE)

@@ -1,4 +1,4 @@
-"""One connection to the relay, from a client or a kernel actor. Once lost it stays lost: dial another."""
+"""One connection to the relay, from a client or a kernel actor. If it is lost, its owner dials a new one."""
 
 from __future__ import annotations
 
@@ -101,7 +101,10 @@ class CurveTransport:
 
 
 class Connection:
-    """`on_data` gets a stream's number and payload, or None as the payload when that stream is closed."""
+    """Carries calls and streams over one transport.
+
+    `on_data` is called with a stream's number and payload. The payload is None when that stream has closed.
+    """
 
     def __init__(self, transport: Transport, *, tick: float = 1) -> None:
         self.transport = transport

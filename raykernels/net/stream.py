@@ -1,4 +1,4 @@
-"""A session on a connection: sends what is due, at the time that it is due."""
+"""Runs a `wire.session.Session` on a connection and an event loop, sending its frames when they are due."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""Decisions. No I/O, no clock, no threads: facts and times come in as arguments."""
+"""The service's decisions. They use no I/O, clock or threads: facts and times come in as arguments."""

@@ -19,7 +19,7 @@ _LABEL = r"(?:[A-Za-z0-9](?:[\w.-]{0,61}[A-Za-z0-9])?)"
 
 
 class Shape(Protocol):
-    """A node, or a type of node."""
+    """The resources and labels of a node, or of a type of node that the autoscaler may add."""
 
     @property
     def resources(self) -> Resources: ...
@@ -48,7 +48,7 @@ def resolve(request: Request, config: Config) -> Request:
 
 
 def resized(request: Request, changes: Resources, selector: dict[str, str] | None, config: Config) -> Request:
-    """`request` with some resources changed; zero gives one up."""
+    """Return `request` with some resources changed. An amount of zero removes that resource."""
     resources = {name: amount for name, amount in {**request.resources, **parse_resources(changes)}.items() if amount}
     for name, most in profile_of(request, config).max.items():
         if resources.get(name, 0) > most:
@@ -80,7 +80,7 @@ def profile_of(request: Request, config: Config) -> Profile:
 
 
 def merge_runtime_envs(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
-    """As Ray merges a child's into its parent's, except that `py_modules` add up rather than replace."""
+    """Merge runtime_envs as Ray merges a child's into its parent's, except that `py_modules` are added together."""
     merged = {**under, **over}
     if "env_vars" in merged:
         merged["env_vars"] = {**under.get("env_vars", {}), **over.get("env_vars", {})}
@@ -158,6 +158,9 @@ def check_feasible(request: Request, nodes: Iterable[Shape], growth: Sequence[Sh
 
 
 def variables_at_launch(request: Request) -> dict[str, str]:
-    """The variables of a runtime_env that holds nothing else. It needs no template, which takes seconds to start."""
+    """Return a runtime_env's variables, if it holds nothing else. They can then be set at the kernel's launch.
+
+    Such a runtime_env needs no template of its own, which would take seconds to start.
+    """
     plain = request.runtime_env.keys() == {"env_vars"} and not request.preload
     return dict(request.runtime_env["env_vars"]) if plain else {}

@@ -16,7 +16,7 @@ Consent = Literal["never", "pause", "evict"]
 CONSENTS: tuple[Consent, ...] = ("never", "pause", "evict")
 
 PLACEHOLDER = "node:__internal_implicit_resource_raykernels-"
-"""Every node has one of each resource that starts like this. It marks a task that holds resources for a kernel."""
+"""Every node has one unit of each resource with this prefix. A task that asks for some is a placeholder task."""
 
 _PROTECTED_NAMESPACES = (RAY_NAMESPACE, "serve", "SUPERVISOR_ACTOR_RAY_NAMESPACE")
 _RUNS_USER_CODE = ("ray.data._internal.execution.operators.actor_pool", "ray.rllib", "ray.train", "ray.tune")
@@ -36,14 +36,14 @@ class Worker(Struct, frozen=True, kw_only=True):
     """The function or class that it runs."""
     resources: Resources
     gpus: dict[int, float] = {}
-    """Its share of each device."""
+    """The share that it holds of each GPU, by the index of the GPU."""
     actor: Actor | None = None
     grouped: bool = False
-    """Its resources are a placement group's, and go back to that."""
+    """Whether it runs in a placement group. Its resources then return to that group when it ends."""
     wish: str | None = None
     """The value of RAYKERNELS_PREEMPT in its environment."""
     turn: int = 0
-    """Tells one task from the next in the same process."""
+    """A number that differs between one task and the next in the same process."""
     age: float = 0
 
     @property
@@ -52,7 +52,7 @@ class Worker(Struct, frozen=True, kw_only=True):
 
 
 def consent(worker: Worker, settings: Preemption) -> Consent:
-    """The most that may be done to a worker. Whatever may be evicted may also be paused."""
+    """Return the harshest thing that may be done to a worker. One that may be evicted may also be paused."""
     if not settings.enabled or _protected(worker):
         return "never"
     if worker.wish is None and settings.default is None:
@@ -101,7 +101,7 @@ class Demand(Struct, frozen=True):
 
     @property
     def missed(self) -> float:
-        """The part of what it wanted that it did not get. A wait of a few milliseconds counts as none."""
+        """The fraction of the CPU time that the kernel wanted and did not get. A very short wait counts as none."""
         short = self.wanted - self.ran
         return short / self.wanted if short > 0.05 else 0
 
@@ -112,18 +112,20 @@ def starved(now: Demand, before: Demand) -> bool:
 
 
 def threads_to_stop(starving: Sequence[Demand], batch_cpus: float) -> int:
-    """If all runnable threads share the cores alike, the part that the kernels miss is the part that has to go.
+    """Estimate how many of batch work's threads must be paused for the starving kernels to get their CPUs.
 
-    It errs low: the caller looks again a moment later.
+    Runnable threads share the cores alike, so the load must shrink by the fraction that the kernels miss. The
+    estimate errs low, since the caller looks again a moment later.
     """
     load = batch_cpus + sum(demand.wanted for demand in starving)
     return max(1, int(load * max(demand.missed for demand in starving) + 0.25))
 
 
 class Easing:
-    """Notices that more workers are paused than need be: the scheduler takes a moment to use a core that was freed.
+    """Decides when to continue paused workers because cores are idle, which shows that too many were paused.
 
-    Under a CPU quota or affinity, an idle core is of no use to the kernel. That shows as starving right after.
+    Under a CPU quota or affinity, an idle core may be of no use to the kernel. If the kernel starves right after
+    workers were continued, none is continued for a while.
     """
 
     SHOWS_WITHIN, REST = 0.35, 30

@@ -9,7 +9,7 @@ from ..model import ISOLATED, KernelInfo, Resources, State
 from .admission import EPSILON, covers, matches
 
 RAY_LAG = 1.0
-"""For this long after a kernel lets go, Ray's figures for its node may not show it."""
+"""For this many seconds after a kernel frees resources, Ray may still count them as used."""
 PARK_EARLY_AFTER = 0.5
 """A kernel that has been idle this long gives up its CPUs to one that needs them."""
 
@@ -29,7 +29,7 @@ class Node:
     unheld: Resources = field(default_factory=dict)
     borrowed: dict[str, float] = field(default_factory=dict)
     promised: dict[str, tuple[float, Resources]] = field(default_factory=dict)
-    """What parked kernels here are waiting for, and until when that counts."""
+    """The resources that each parked kernel here waits to take back, and when that promise expires."""
     changed_at: float = float("-inf")
 
     def __post_init__(self) -> None:
@@ -46,7 +46,7 @@ class Node:
         return not self.draining and covers(self.resources, want) and matches(selector, self.labels)
 
     def left_for(self, kernel: str, now: float) -> Resources:
-        """What kernels do not hold, less what is promised to those that have waited longer than `kernel`."""
+        """Return what `kernel` may take: what no kernel holds, less what is promised to those ahead of it."""
         left = self.unheld
         for other, (until, promised) in self.promised.items():
             if other == kernel:
@@ -65,7 +65,10 @@ def shortfall(want: Mapping[str, float], have: Mapping[str, float]) -> Resources
 
 
 class Capacity:
-    """Kernels together never hold more than a node has: `account` is called only with what `left_for` covers."""
+    """The controller's account of what kernels hold on each node.
+
+    A node is never overfilled, since callers `account` only for resources that `Node.left_for` covers.
+    """
 
     def __init__(self) -> None:
         self.nodes: dict[str, Node] = {}
@@ -113,7 +116,7 @@ def best_free(nodes: Iterable[Node], kernel: str, want: Resources, warm: Mapping
 
 
 def to_park(node: Node, cpus: float, kernels: Sequence[KernelInfo], now: float) -> list[KernelInfo]:
-    """The kernels that have idled longest and whose CPUs make up `cpus`; none if all the idle ones would not."""
+    """Choose the kernels to park for `cpus`, longest idle first. Choose none if all of them would not be enough."""
     idle = [
         kernel
         for kernel in kernels
@@ -132,7 +135,7 @@ def to_park(node: Node, cpus: float, kernels: Sequence[KernelInfo], now: float) 
 
 
 def filled_by_batch(node: Node) -> bool:
-    """Whether a kernel with one CPU would fit there only by borrowing, or one borrows now."""
+    """Whether batch work has taken the node's spare CPUs, so that a kernel borrows one now or would have to."""
     return node.free.get("CPU", 0) < 1 <= node.unheld.get("CPU", 0) or any(node.borrowed.values())
 
 
@@ -143,7 +146,7 @@ def can_make_room(node: Node, want: Resources, borrowable: float, evictable: Map
 
 
 def furthest_over(kernels: Sequence[KernelInfo], node_memory: float) -> KernelInfo | None:
-    """Which kernel goes when a node runs short of memory: none, if it is not the kernels that fill it."""
+    """Choose the kernel to end when a node is short of memory: the one furthest over its request, if any is."""
 
     def excess(kernel: KernelInfo) -> float:
         return kernel.usage.memory - kernel.resources.get("memory", 0)
@@ -153,7 +156,7 @@ def furthest_over(kernels: Sequence[KernelInfo], node_memory: float) -> KernelIn
 
 
 def warm_nodes(nodes: Iterable[Node], count: int, *, autoscaling: bool, now: float) -> set[str]:
-    """The nodes that keep spares. Any actor keeps a node from idling down, so where nodes may go, ours leave."""
+    """Choose the nodes that keep spares. A node that the autoscaler could remove keeps none, as actors prevent that."""
     usable = [n for n in nodes if not n.draining and ISOLATED not in n.resources]
     warm = {node.id for node in usable if node.held or now < node.changed_at + 5}
     able = [node for node in usable if node.resources.get("CPU") and (node.head or not autoscaling)]

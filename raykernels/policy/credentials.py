@@ -18,7 +18,7 @@ _ORDINARY = ("CPU", "GPU", "memory")
 
 
 def namespace_for(user: str) -> str:
-    """A JupyterHub user's namespace: their name where that is usable, and never another user's."""
+    """Return a JupyterHub user's namespace. It is their name if that is a valid one, and no two users share it."""
     with contextlib.suppress(InvalidRequest):
         if not re.search(r"\+[0-9a-f]{20}$", user):
             return check_name(user, "")
@@ -99,7 +99,7 @@ def resized(old: Request, changes: Resources, selector: dict[str, str] | None, g
 
 
 def _check_resources(request: Request, had: Resources, config: Config) -> None:
-    """Beyond a profile's `max`: what it states no maximum for does not grow, or every profile would offer GPUs."""
+    """Refuse more of a resource that the profile gives no `max` for. Otherwise every profile would offer GPUs."""
     if request.isolation == "node":  # it has all of its node, and can ask for nothing else
         return
     profile, quota = admission.profile_of(request, config), config.quota(request).resources

@@ -44,13 +44,13 @@ def lacking(need: Mapping[str, float], have: Mapping[str, float]) -> Resources:
 
 
 def evictable(workers: Iterable[Worker], settings: Preemption) -> Resources:
-    """What evicting all that may be would free. CPUs are borrowed, so nothing is killed for them."""
+    """Return what evicting every evictable worker would free. CPUs are left out, since they are borrowed instead."""
     held = total(worker.resources for worker in workers if consent(worker, settings) == "evict")
     return {resource: amount for resource, amount in held.items() if resource != "CPU"}
 
 
 def usable(need: Resources, free: Resources, workers: Sequence[Worker]) -> Resources:
-    """What is free in a form that `need` can use: what is left of several shared GPUs does not make one."""
+    """Return the free resources that `need` can use. Fractions of several GPUs do not add up to a whole one."""
     holes = _holes(workers, free)
     whole = math.floor(round(max(0, free.get("GPU", 0) - sum(holes.values())), 4))
     if 0 < need.get("GPU", 0) < 1:
@@ -60,7 +60,7 @@ def usable(need: Resources, free: Resources, workers: Sequence[Worker]) -> Resou
 
 
 def next_step(need: Resources, free: Resources, workers: Sequence[Worker], settings: Preemption) -> Step | None:
-    """The first step toward `need`, or None if all the steps together would not get there."""
+    """Return the next eviction toward `need`, or None if evicting every worker allowed would not be enough."""
     at_hand = usable(need, free, workers)
     short = lacking(need, at_hand)
     allowed = [worker for worker in workers if consent(worker, settings) == "evict"]

@@ -1,4 +1,4 @@
-"""From measurements to verdicts, and to advice that gives the fix with its number."""
+"""Turns the doctor's measurements into verdicts, and into advice that says what to change and to what."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def in_memory(filesystem: str) -> bool:
 
 
 def shared_filesystem(filesystem: str) -> bool:
-    """Whether several nodes can have it mounted at once."""
+    """Return whether several nodes can mount this kind of filesystem at once."""
     return filesystem.removeprefix("fuse.") in _NETWORK_FILESYSTEMS
 
 

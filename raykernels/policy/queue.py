@@ -1,4 +1,4 @@
-"""Whose turn it is, among the requests that wait."""
+"""Decides the order in which waiting requests get their resources."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ..model import Resources
 from .capacity import Node, shortfall
 
 OVERDUE_AFTER = 60
-"""After this long, a request goes before all younger ones, and they may not take what it lacks."""
+"""After this many seconds a request goes before all younger ones, which may then not take what it waits for."""
 
 Shape = tuple[tuple[tuple[str, float], ...], tuple[tuple[str, str], ...]]
 

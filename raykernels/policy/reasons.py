@@ -31,7 +31,7 @@ def shortfalls(skipped: Mapping[str, str], doubts: Mapping[str, str]) -> str:
 
 
 def not_loaded(skipped: Mapping[str, str], doubts: Mapping[str, str]) -> str:
-    """Say the same of loading a snapshot, which can be tried again."""
+    """Say which variables a snapshot did not bring back, and how to try loading them again."""
     retry = " To load a variable again, mend the cause and run `%raykernel retry`."
     lost = f" These did not come back: {variables(skipped, _MOST_NAMED)}.{retry}" if skipped else ""
     return lost + shortfalls({}, doubts)
@@ -41,5 +41,5 @@ DELETE_OR_FORCE = "Delete those, or go on with force=True."
 
 
 def as_flags(text: str) -> str:
-    """Spell an error's advice as a command or a magic takes it."""
+    """Rewrite the arguments that an error's advice names as the flags of a command or a magic."""
     return text.replace("force=True", "--force")

@@ -24,7 +24,7 @@ class Record(Struct, kw_only=True, rename={"incarnation": "life"}):
     request: Request
     info: KernelInfo
     owner: str | None = None
-    """The client whose silence or exit ends it."""
+    """The id of the client that owns the kernel. The kernel ends when that client exits or stays away."""
     incarnation: int = 0
     actor: str | None = None
     """Its actor's name. Unlike `info.actor_name`, this is kept while a dead kernel's last output is being read."""
@@ -138,7 +138,7 @@ class Registry:
                 self._used[record.info.namespace][name] -= amount
 
     def mark_dead(self, record: Record, reason: str, now: float) -> list[Record]:
-        """Mark it dead. Returns the old records that are forgotten to make room for it."""
+        """Mark a kernel dead. Return the oldest dead records, which are forgotten to make room for it."""
         self.refund(record)
         del self.living[record.info.namespace, record.info.name]
         record.die(reason, now)

@@ -13,11 +13,14 @@ from msgspec import Struct
 from .calls import Op
 
 PIECE = 512 * 2**10
-"""The most file content, or names, in one call."""
+"""The most bytes of file content, or of names, that one call may carry."""
 
 
 class Stamp(Struct, frozen=True, array_like=True, gc=False):
-    """What is at a path. It differs after any write. Links, devices and what cannot be seen are `other`."""
+    """The kind, size and times of what is at a path. Any write changes a file's stamp.
+
+    Links, devices and what cannot be seen have the kind `other`.
+    """
 
     kind: Literal["file", "folder", "other"]
     size: int = 0
@@ -31,13 +34,13 @@ OTHER = Stamp("other")
 
 
 class Outcome(Struct, frozen=True, omit_defaults=True):
-    """How one file of a batch fared."""
+    """The result of one edit in a `FilesEdit` call."""
 
     stamp: Stamp | None = None
     data: bytes = b""
     problem: str | None = None
     stale: bool = False
-    """The problem is only that the file changed meanwhile."""
+    """Whether the edit failed only because the file had changed meanwhile."""
 
 
 STALE = Outcome(problem="it changed while it was being copied", stale=True)
@@ -54,7 +57,10 @@ class Edit(Struct, frozen=True, tag="Edit"):
 
 
 class Write(Edit, frozen=True, tag="Write"):
-    """Replace `expected` at once by a file with the time and mode of `source`, unless it is open for writing."""
+    """Atomically replace the file with `data`, and give it the time and mode of `source`.
+
+    The edit fails if the file no longer has the stamp `expected`, or is open for writing.
+    """
 
     expected: Stamp | None
     source: Stamp
@@ -64,7 +70,7 @@ class Write(Edit, frozen=True, tag="Write"):
 
 
 class Extend(Edit, frozen=True, tag="Extend"):
-    """Write to a draft, which ends at `offset` or is cut back to it."""
+    """Append to a draft, the temporary file that collects a large file. It is first cut back to `offset`."""
 
     offset: int
     data: bytes
@@ -72,7 +78,7 @@ class Extend(Edit, frozen=True, tag="Extend"):
 
 
 class Reuse(Edit, frozen=True, tag="Reuse"):
-    """As `Extend`, with `length` bytes from `start` of the file `basis`, which lies in the same folder."""
+    """Append to a draft `length` bytes from `start` of the file `basis`, which lies in the same folder."""
 
     offset: int
     basis: str
@@ -82,7 +88,7 @@ class Reuse(Edit, frozen=True, tag="Reuse"):
 
 
 class Finish(Edit, frozen=True, tag="Finish"):
-    """As `Write`, with the content of a draft in the same folder, which must still be as `written`."""
+    """Replace the file as `Write` does, with a draft from the same folder that still has the stamp `written`."""
 
     expected: Stamp | None
     source: Stamp
@@ -96,7 +102,7 @@ class MakeFolder(Edit, frozen=True, tag="MakeFolder"):
 
 
 class Remove(Edit, frozen=True, tag="Remove"):
-    """A folder that is not empty stays, and the outcome has its stamp. A file is checked as for `Write`."""
+    """Remove a file, with the checks of `Write`, or an empty folder. If a folder stays, the outcome has its stamp."""
 
     expected: Stamp
     digest: bytes = b""
@@ -105,7 +111,7 @@ class Remove(Edit, frozen=True, tag="Remove"):
 class Rename(Edit, frozen=True, tag="Rename"):
     target: str
     expected: Stamp | None = None
-    """None for whatever is there."""
+    """The stamp that the file must have, or None to rename whatever is there."""
 
 
 AnyEdit = Write | Extend | Reuse | Finish | MakeFolder | Remove | Rename
@@ -118,7 +124,7 @@ class FilesLook(Op[list[Stamp | None]], frozen=True):
 
 
 class FilesList(Op[dict[str, Stamp]], frozen=True):
-    """One page of a folder's names, in order, after the name `after`. The last page is empty."""
+    """Returns one page of a folder's names, in order, after the name `after`. The last page is empty."""
 
     wire_name = "FilesList"
     root: str
@@ -130,11 +136,11 @@ class FilesRead(Op[list[Outcome]], frozen=True):
     wire_name = "FilesRead"
     root: str
     ranges: list[tuple[str, int, int]]
-    """Path, offset and length."""
+    """The path, the offset and the length of each range to read."""
 
 
 class FilesDigest(Op[list[Outcome]], frozen=True):
-    """The SHA-256 of the first so many bytes of each file."""
+    """Returns the SHA-256 of the start of each file, up to the length that is given with its path."""
 
     wire_name = "FilesDigest"
     root: str
@@ -142,7 +148,7 @@ class FilesDigest(Op[list[Outcome]], frozen=True):
 
 
 class FilesChunks(Op[list[Chunk]], frozen=True):
-    """One page of a file's chunks, from `offset`. The last page is empty, as is that of a file that cannot be read."""
+    """Returns one page of a file's chunks, from `offset`. It is empty at the end, or if the file cannot be read."""
 
     wire_name = "FilesChunks"
     root: str
@@ -151,7 +157,7 @@ class FilesChunks(Op[list[Chunk]], frozen=True):
 
 
 class FilesWriters(Op[list[bool]], frozen=True):
-    """Whether each path is a file that some process has open, or mapped, for writing."""
+    """Returns whether each path is a file that some process has open, or mapped, for writing."""
 
     wire_name = "FilesWriters"
     root: str
@@ -159,7 +165,7 @@ class FilesWriters(Op[list[bool]], frozen=True):
 
 
 class FilesEdit(Op[list[Outcome]], frozen=True):
-    """Edits are made in the order of the calls."""
+    """Makes the edits, and returns an outcome for each. Calls are served in the order in which they were made."""
 
     wire_name = "FilesEdit"
     root: str
@@ -170,7 +176,7 @@ FolderOp = FilesLook | FilesList | FilesRead | FilesDigest | FilesChunks | Files
 
 
 class FilesLocate(Op[tuple[str, str]], frozen=True):
-    """The root and the relative path for a path as a user wrote it."""
+    """Splits a path, as a user wrote it, into a root and a path relative to that."""
 
     wire_name = "FilesLocate"
     path: str
@@ -179,7 +185,7 @@ class FilesLocate(Op[tuple[str, str]], frozen=True):
 class Opened(Struct, frozen=True):
     root: str
     mirror: str | None = None
-    """Tells this copy of the folder from those on other nodes. None if the node has the folder itself."""
+    """An id that differs between mirrors on different nodes. It is None if the node has the folder itself."""
     elsewhere: str = ""
     """The folder in which the kernel already works, if that is not within `root`."""
 
@@ -189,7 +195,7 @@ class FilesOpen(Op[Opened], frozen=True):
 
     wire_name = "FilesOpen"
     folder: str
-    """Empty to have a mirror in any case."""
+    """The folder's path on the client. If this is empty, the node makes a mirror without looking for the folder."""
     place: str
     probe: str | None
     """A file that the client has just put in the folder."""
@@ -198,7 +204,7 @@ class FilesOpen(Op[Opened], frozen=True):
 
 
 class FilesWatch(Op[None], frozen=True):
-    """Start `watch` afresh: its first changes are all that the mirror holds."""
+    """Starts the watch named `watch` anew. The first changes that it reports are all the files in the mirror."""
 
     wire_name = "FilesWatch"
     watch: str
@@ -209,9 +215,9 @@ class FilesWatch(Op[None], frozen=True):
     named: tuple[str, ...] = ()
     """The paths that cells have named, newest first."""
     named_size: int = 1
-    """The most that they may hold in all."""
+    """The most bytes that the files in `named` may hold together."""
     acknowledges: bool = False
-    """The client sends `FilesAgreed`. Release 0.1 does not."""
+    """Whether the client sends `FilesAgreed`. Release 0.1 does not."""
 
 
 class FilesWait(Op[None], frozen=True):
@@ -227,7 +233,7 @@ class Changes(Struct):
     """Paths that are newly left out, and why."""
     more: bool = False
     prompt: bool = True
-    """False where changes are found by scanning, so that waiting for them may take a while."""
+    """Whether the node notices a change at once. It does not where it has to find changes by scanning."""
     suspects: set[str] = set()
     """Files whose stamps are as before, but which may have been written through a memory map."""
 

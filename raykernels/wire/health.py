@@ -75,7 +75,7 @@ class NodeShm(Struct, frozen=True, kw_only=True):
 
 
 class _Drawn(Struct, frozen=True):
-    """A report that draws itself as tables."""
+    """The base of the reports, which show themselves as tables in a notebook or a terminal."""
 
     def _tables(self) -> list[tuple[str, list[str], list[list[str]]]]:
         raise NotImplementedError
@@ -128,7 +128,7 @@ class Versions(Struct, frozen=True):
 
 
 class NodeHealth(Struct, frozen=True, kw_only=True):
-    """What a node that answered said of itself."""
+    """What the doctor's probe found on one node."""
 
     label: str
     versions: Versions

@@ -70,7 +70,7 @@ class _Cell:
 
 
 class History:
-    """Keeps messages as they came, and reads them only when asked."""
+    """A kernel's recent cells. Their messages are stored unparsed, and become outputs only when they are asked for."""
 
     def __init__(self, earlier: list[Cell] | None = None) -> None:
         self._cells: dict[str, _Cell] = {}
@@ -89,7 +89,7 @@ class History:
             self._keep(cell, msg_type, message[CONTENT])
 
     def add_fatal(self, request: Message) -> None:
-        """The cell that a process was given as it died, which may have been too soon to announce it."""
+        """Record the cell that a process died in, which it may not have announced on iopub yet."""
         header, content = jupyter.header_of(request[jupyter.HEADER]), jupyter.loads(request[CONTENT])
         if header.msg_type == "execute_request" and header.msg_id not in self._cells and not content.get("silent"):
             self._begin(header.msg_id, jupyter.dumps({"code": content.get("code", "")}))

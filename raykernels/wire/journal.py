@@ -34,7 +34,7 @@ class Entry(Struct, array_like=True, gc=False):
 
 
 class Spill(Protocol):
-    """Where blocks go when memory is full."""
+    """Stores the blocks of a journal that do not fit in its memory."""
 
     def save(self, key: int, entries: list[Entry]) -> bool: ...
     def load(self, key: int) -> list[Entry]: ...
@@ -52,16 +52,17 @@ class _Block:
 
 
 class Journal:
-    """One channel's messages, in order. Without a `spill`, none is ever dropped.
+    """One channel's messages, in order. A journal that has no `spill` never drops one.
 
-    With one, the oldest unread messages stay in memory and later ones go to disk. Past the disk's cap the
-    oldest there are dropped, except the small ones that end cells: a reader gets the start, and the end.
+    With a `spill`, the oldest unread messages stay in memory and later ones go to disk. When the disk's limit is
+    reached, the oldest messages on disk are dropped, except the small ones that end cells. So a reader that returns
+    late gets the start and the end of the output.
     """
 
     def __init__(self, spill: Spill | None = None, memory: int = 0, disk: int = 0, start: int = 0) -> None:
         self.end = start
         self.urgent_end = start
-        """The end of the last message that is not bulk."""
+        """The position at which the last message that is not `bulk` ends."""
         self.in_memory = self.on_disk = self._kept = 0
         self._spill = spill
         self._memory_cap = memory

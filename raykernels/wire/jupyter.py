@@ -87,7 +87,10 @@ def as_dict(message: Message) -> dict[str, Any]:
 
 
 class Author:
-    """Writes messages of our own: requests, and answers in a kernel's stead. `now` gives the ISO date."""
+    """Writes the Jupyter messages that raykernels itself sends: requests, and answers on behalf of a kernel.
+
+    `now` returns the current time as an ISO date.
+    """
 
     def __init__(self, now: Callable[[], str]) -> None:
         self._now = now
@@ -148,7 +151,7 @@ def is_notice(message: dict[str, Any]) -> bool:
 
 
 class Signer:
-    """Checks and drops signatures on the way in, and makes new ones on the way out."""
+    """Checks and removes the signatures of incoming Jupyter messages, and signs outgoing ones."""
 
     def __init__(self, key: bytes, scheme: str = "hmac-sha256") -> None:
         self._mac = hmac.new(key, digestmod=scheme.removeprefix("hmac-")) if key else None

@@ -33,9 +33,9 @@ class Layers(Struct, frozen=True):
     """The names of the two folders in scratch that a kernel imports from. An empty name means the usual one."""
 
     built: str = ""
-    """Holds what `packages` asked for."""
+    """The folder that holds what `packages` asked for."""
     overlay: str = ""
-    """Holds what `%pip` installs."""
+    """The folder that holds what `%pip` installs."""
 
 
 class Added(Struct, frozen=True):

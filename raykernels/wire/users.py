@@ -1,4 +1,4 @@
-"""Credentials, and what may be asked about them. The relay answers these."""
+"""The operations that issue, list and revoke credentials. The relay answers them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""How much of one channel may be on its way at once."""
+"""Flow control: how many bytes of one channel may be sent before the peer acknowledges them."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Window:
         self._rates: deque[float] = deque(maxlen=_SAMPLES)
         self._delays_at_smallest: list[float] = []
         self._floor = 0.0
-        """The shortest round trip now, if other traffic or a new route has made it longer than at first."""
+        """The shortest recent round trip, if other traffic or a new route has made it longer than at first."""
 
     @property
     def open(self) -> bool:
@@ -68,7 +68,7 @@ class Window:
         self._notice_floor(round_trip if self.size == MIN_WINDOW and round_trip > base + QUEUE_TARGET else None)
 
     def _notice_floor(self, delay: float | None) -> None:
-        """Raise the floor if a delay lasts even with the smallest window, since sending less cannot cure it."""
+        """Take a delay for part of the path if it lasts even with the smallest window, since we do not cause it."""
         if delay is not None:
             self._delays_at_smallest.append(delay)
             if len(self._delays_at_smallest) < _SAMPLES:
