@@ -92,7 +92,7 @@ class OutsideWrites:
     def _strays(self) -> Iterator[str]:
         for folder in self._above:
             for path in self._listing(folder):
-                if path not in self._told and (written := _written_under(path, self._first_cell_began)):
+                if path not in self._told and (written := next(_written_under(path, self._first_cell_began), None)):
                     self._told.add(path)
                     yield os.path.relpath(written)
 
@@ -125,17 +125,17 @@ class OutsideWrites:
         return not _HOUSEKEEPING.search(path.removeprefix(self._home))
 
     def _written(self, paths: list[str]) -> Iterator[str]:
-        """Yield a file that this cell wrote at or under each path. Of a numbered series only the first is named."""
+        """Yield the files that this cell wrote at or under each path. Of a numbered series only the first is named."""
         for path in paths:
             if f"{path}/".startswith(self._accounted_for) or self._mirror.is_relative_to(path):
                 continue
             with contextlib.suppress(OSError):
                 if _NUMBERING.sub("", path) in self._told or os.stat(path).st_ctime_ns < self._cell_began:
                     continue
-                file = _written_under(path, self._cell_began)
-                if file and (series := _NUMBERING.sub("", file)) not in self._told:
-                    self._told.add(series)
-                    yield file
+                for file in _written_under(path, self._cell_began):
+                    if (series := _NUMBERING.sub("", file)) not in self._told:
+                        self._told.add(series)
+                        yield file
 
 
 def _as_prefixes(folders: Iterable[str]) -> tuple[str, ...]:
@@ -149,10 +149,9 @@ def _paths_among(texts: Iterable[str]) -> Iterator[str]:
             yield os.path.abspath(os.path.expanduser(text))
 
 
-def _written_under(path: str, since: int) -> str | None:
-    """Return a file at or under `path` that has been written since then. Housekeeping below `path` does not count."""
+def _written_under(path: str, since: int) -> Iterator[str]:
+    """Yield the files at or under `path` that have been written since then, but no housekeeping below it."""
     nested = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
     for file in itertools.islice(nested, _MOST) if os.path.isdir(path) else [path]:
         if not _HOUSEKEEPING.search(file, len(path)) and os.lstat(file).st_ctime_ns >= since:
-            return file
-    return None
+            yield file

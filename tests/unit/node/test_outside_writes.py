@@ -1,5 +1,6 @@
 """What a kernel says of writes that leave its mirror."""
 
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -56,6 +57,7 @@ NAMED_BY_CELL = {
     "pathlib.Path('b').touch(); shutil.move('b', os.environ['HOME'])": "b",
     "sqlite3.connect(os.environ['HOME'] + os.sep + 'c.db').execute('create table t(a)')": "c.db",
     "subprocess.run(['touch', out / 'native'])": "out/native",
+    "subprocess.run(['touch', out / 'first', out / 'second'])": "out/first out/second",
     "pathlib.Path.home().joinpath('e1.pt').touch()": "e1.pt",
     "pathlib.Path.home().joinpath('e2.pt').touch()": None,
     "pathlib.Path.home().joinpath('.cache').touch()": None,
@@ -74,5 +76,6 @@ def test_a_write_to_a_computed_path_is_named_once_and_housekeeping_is_not(tmp_pa
     places = {"RAYKERNELS_WORKDIR": mirror, "RAYKERNELS_SCRATCH": mirror.parents[2], "HOME": home}
     env = {name: str(path) for name, path in {**places, "TMPDIR": tmp_path / "tmp"}.items()}
     said = python(CELLS.format(cells=list(NAMED_BY_CELL)), env=env, cwd=mirror).stderr.split("next\n")[:-1]
-    named = [text.partition(" was written")[0].removeprefix(f"[raykernels] {home}/") or None for text in said]
+    listed = [re.findall(r"/[^\s,]+", text.partition(" written outside")[0]) for text in said]
+    named = [" ".join(sorted(path.removeprefix(f"{home}/") for path in paths)) or None for paths in listed]
     assert named == list(NAMED_BY_CELL.values())
