@@ -104,7 +104,11 @@ class Mirror:
         try:
             await self._send_changes(report)
         except asyncio.CancelledError:
-            self._index.scope = Scope(before.workdir, before.named)
+            # A folder that was made for a draft must not pass for the kernel's output. Naming a path in it that is
+            # never sent has the node report its files one by one instead.
+            root = self._project.root
+            folders = [path if (root / path).is_dir() else posixpath.dirname(path) for path in names]
+            self._index.scope = before.naming(f"{folder}/{sync.OURS}" for folder in folders if folder)
             self._cancel_pushes()
             self._rules = None
             self._outgoing.clear()  # the next push lists both sides afresh

@@ -155,6 +155,9 @@ async def test_sending_shows_progress_and_an_interrupt_gives_it_up(world, monkey
     await asyncio.wait([cell])
     await workdir.before_cell("1 + 1")
     assert not (there / "data/raw.csv").exists()
+    assert not world.told("Staying on the node")
+    put(there, {"data/made.csv": ""})
+    await until(lambda: world.told("data/made.csv (in .gitignore)"))
     never.set()
     await workdir.before_cell("open('../data/raw.csv')")
     assert (there / "data/raw.csv").stat().st_size == 3 * wire.PIECE
