@@ -10,6 +10,7 @@ extras = {
     "lab": ["jupyterlab>=4.2", "nbclient>=0.10"],
     "gateway": ["jupyter_server>=2.14", "jupyterhub>=5"],
     "kuberay": ["lightkube>=1.0", "PyYAML>=6"],
+    "s3": ["boto3>=1.34"],
     "bench": ["matplotlib>=3.9", "websocket-client"],
 }
 extras["test"] = [
@@ -69,6 +70,7 @@ setup(
         "threadpoolctl>=3.2",
         "tomli>=2; python_version < '3.11'",
         "uv>=0.13",
+        "xxhash>=3.4",
     ],
     extras_require=extras,
     entry_points={

@@ -31,10 +31,11 @@ if TYPE_CHECKING:
         StartTimeout,
         StateLoss,
     )
-    from .model import KernelInfo, State
+    from .model import Checkpoint, KernelInfo, State
 
 __all__ = [
     "AccessDenied",
+    "Checkpoint",
     "ClusterUnreachable",
     "ExecutionTimeout",
     "Infeasible",
@@ -63,6 +64,7 @@ _HOMES = {
     "probe_shm": "client.doctor",
     "Kernel": "client.kernel",
     "Result": "client.result",
+    "Checkpoint": "model",
     "KernelInfo": "model",
     "State": "model",
 }

@@ -67,12 +67,31 @@ class Journal(Section, frozen=True):
 
 
 class Hibernation(Section, frozen=True):
-    max_size: Bytes = Bytes(4 * 2**30)
+    max_size: Bytes = Bytes(MAX_AMOUNT)
+    """The most that one kernel's variables may hold. By default only `checkpoints.quota` limits them."""
     max_files_size: Bytes = Bytes(2 * 2**30)
     """The most that the files which move with a kernel may hold."""
     keep: Seconds = Seconds(30 * 86400)
     force: bool = False
     """Hibernate idle kernels even if that loses variables."""
+
+
+class Checkpoints(Section, frozen=True):
+    enabled: bool = True
+    """Whether a kernel checkpoints by itself, unless its request or its profile says otherwise."""
+    store: str | None = None
+    """A folder that every node has at this path, or `s3://BUCKET/PREFIX`. By default they go to `state_dir`."""
+    quota: Bytes = Bytes(50 * 2**30)
+    """How much each namespace may have in the store, and on each node."""
+    keep: Annotated[int, Meta(ge=2, le=100)] = 5
+    """How many automatic checkpoints a kernel keeps."""
+    keep_dead: Seconds = Seconds(86400)
+    """How long a kernel that has died keeps its checkpoints."""
+    keep_named: Seconds = Seconds(30 * 86400)
+
+    def __post_init__(self) -> None:
+        if self.store is not None and not re.fullmatch(r"/[^\x00]*|s3://[\w.-]+(/\S*)?", self.store):
+            raise ValueError(f"store must be a folder's absolute path or s3://BUCKET/PREFIX, not {self.store!r}")
 
 
 class Preemption(Section, frozen=True):
@@ -102,6 +121,7 @@ class Sandbox(Section, frozen=True):
 class Quota(Section, frozen=True):
     kernels: Count | None = None
     resources: Amounts = msgspec.field(default_factory=Amounts)
+    checkpoints: Bytes | None = None
 
 
 class Profile(Section, frozen=True):
@@ -117,6 +137,7 @@ class Profile(Section, frozen=True):
     mounts: tuple[Mount, ...] = ()
     network: Network | None = None
     packages: str | tuple[str, ...] = ()
+    checkpoints: bool | None = None
     ray: bool = False
     """Whether this profile's sandboxed kernels get Ray's token, and so control of the whole cluster."""
 
@@ -154,6 +175,7 @@ class Config(Section, frozen=True):
     pool: Pool = Pool()
     journal: Journal = Journal()
     hibernation: Hibernation = Hibernation()
+    checkpoints: Checkpoints = Checkpoints()
     preemption: Preemption = Preemption()
     sandbox: Sandbox = Sandbox()
     quotas: dict[str, Quota] = {}

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import re
+import time
 from collections.abc import Sequence
 from html import escape
 from typing import Any, Protocol
 
 from . import compat  # noqa: F401  (a running process of release 0.1 imports this file late)
-from .model import KernelInfo, Report, facts_of
+from .model import Checkpoint, KernelInfo, Report, facts_of
 from .tables import box_html, table_html, table_text
-from .units import format_size
+from .units import format_duration, format_size
 
 _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 _LISTING = ("Name", "Namespace", "Owner", "State", "Node", "Grant", "Use", "Idle", "Age")
+_CHECKPOINTS = ("Id", "Name", "After cell", "Age", "Size", "Without")
 _MOST_TEXT = 20_000
 
 
@@ -54,13 +56,38 @@ def hibernation_text(name: str, report: Report) -> str:
     return f"{name} is hibernated. {report_text(report) if report.size or report.skipped else ''}".rstrip()
 
 
-def report_html(report: Report) -> str:
-    lost = table_html(_summary(report), ("Not kept", "Why") if report.skipped else (), report.skipped.items())
+def checkpoint_text(checkpoint: Checkpoint) -> str:
+    """Say that a checkpoint has been saved, and what it lacks."""
+    title = f"Saved the checkpoint {checkpoint.name or checkpoint.id} ({format_size(checkpoint.size)})."
+    return _shortfalls_text(title, Report(skipped=checkpoint.skipped, doubts=checkpoint.doubts))
+
+
+def checkpoints_html(checkpoints: Sequence[Checkpoint]) -> str:
+    return table_html("", _CHECKPOINTS, map(_row, checkpoints)) if checkpoints else box_html("", "No checkpoints.")
+
+
+def checkpoints_text(checkpoints: Sequence[Checkpoint]) -> str:
+    columns = [name.upper() for name in _CHECKPOINTS]
+    return table_text("", columns, map(_row, checkpoints)) if checkpoints else "No checkpoints."
+
+
+def _row(checkpoint: Checkpoint) -> Sequence[object]:
+    age = format_duration(max(round(time.time() - checkpoint.created), 0))
+    lacking = ", ".join(checkpoint.skipped)
+    return checkpoint.id, checkpoint.name or "", checkpoint.execution_count, age, format_size(checkpoint.size), lacking
+
+
+def report_html(report: Report, verb: str = "Saved") -> str:
+    lost = table_html(_summary(report, verb), ("Not kept", "Why") if report.skipped else (), report.skipped.items())
     return lost + (table_html("", ("May differ", "Why"), report.doubts.items()) if report.doubts else "")
 
 
-def report_text(report: Report) -> str:
-    lost = table_text(_summary(report), ("NOT KEPT", "WHY") if report.skipped else (), report.skipped.items())
+def report_text(report: Report, verb: str = "Saved") -> str:
+    return _shortfalls_text(_summary(report, verb), report)
+
+
+def _shortfalls_text(title: str, report: Report) -> str:
+    lost = table_text(title, ("NOT KEPT", "WHY") if report.skipped else (), report.skipped.items())
     return lost + ("\n" + table_text("", ("MAY DIFFER", "WHY"), report.doubts.items()) if report.doubts else "")
 
 
@@ -120,12 +147,12 @@ def _block(text: str, tint: str) -> str:
     return f'<pre style="margin:0;padding:2px 4px;background:{tint};white-space:pre-wrap">{escape(text)}</pre>'
 
 
-def _summary(report: Report) -> str:
+def _summary(report: Report, verb: str) -> str:
     if not (report.moved or report.size or report.saved or report.skipped):
         return "Done in place: every variable is kept."
     count = len(report.saved)
     kept = f"{count} variable{'' if count == 1 else 's'} ({format_size(report.size)})"
-    return f"Moved with {kept}." if report.moved else f"Saved {kept}."
+    return f"Moved with {kept}." if report.moved else f"{verb} {kept}."
 
 
 def _listed(infos: Sequence[KernelInfo]) -> tuple[Sequence[str], list[Sequence[object]]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 
 class RayKernelsError(Exception):
@@ -28,6 +29,9 @@ class StartTimeout(RayKernelsError):
 class ExecutionTimeout(RayKernelsError):
     """A cell ran past its timeout and was interrupted."""
 
+    result: Any = None
+    """The cell's `Result`, with its output so far."""
+
 
 class StateLoss(RayKernelsError):
     """Going on would lose variables. `skipped` maps each to the reason."""
@@ -43,6 +47,9 @@ class KernelNotFound(RayKernelsError):
 
 class KernelDied(RayKernelsError):
     """The kernel ended; the message says why."""
+
+    result: Any = None
+    """The `Result` of the cell that `execute` was running, with its output so far."""
 
 
 class ClusterUnreachable(RayKernelsError):

@@ -77,6 +77,8 @@ class Request(Struct, frozen=True, kw_only=True):
     """Set by the service, for a kernel of a user who has only a credential."""
     has_packages: bool = False
     """Whether it or its profile has `packages`. Those may hold credentials, so they go with the Launch."""
+    checkpoints: bool | None = None
+    """Whether it checkpoints by itself. By default its profile or the cluster decides."""
 
 
 class Usage(Struct, frozen=True):
@@ -143,13 +145,15 @@ class KernelInfo(Struct, frozen=True, kw_only=True):
     """The file or the requirements that its `packages` came from."""
     python: str | None = None
     """The version of its Python, once an IPython kernel has started."""
+    checkpoints: bool = False
+    """Whether it checkpoints by itself."""
 
     def _repr_html_(self) -> str:
         return table_html(f"Kernel {self.name}", (), facts_of(self).items())
 
 
 class Report(Struct, frozen=True):
-    """What `resize` or `hibernate` did: the variables that were kept, and why each other one was not."""
+    """What `resize`, `hibernate` or `restore` did: the variables that were kept, and why each other one was not."""
 
     saved: tuple[str, ...] = ()
     skipped: dict[str, str] = {}
@@ -157,6 +161,19 @@ class Report(Struct, frozen=True):
     moved: bool = False
     doubts: dict[str, str] = {}
     """Why each of these modules or settings may differ afterwards. They raise nothing."""
+
+
+class Checkpoint(Struct, frozen=True):
+    """A kernel's state between two cells. `skipped` and `doubts` are as in a `Report`."""
+
+    id: str
+    name: str | None = None
+    created: float = 0
+    execution_count: int = 0
+    """The last cell whose effects it has."""
+    size: int = 0
+    skipped: dict[str, str] = {}
+    doubts: dict[str, str] = {}
 
 
 def check_name(value: object, what: str) -> str:

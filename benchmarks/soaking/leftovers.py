@@ -34,6 +34,7 @@ def _of_kernels(site):
     processes, actors = list(_processes()), site.actors("kernel-")
     nodes = [node for _, _, node in actors]
     patterns = [(site.cluster.folder, "home/state/*/snapshots/*"), (site.cluster.folder, "home/state/*/uploads/*")]
+    patterns += [(site.cluster.folder, "home/state/*/checkpoints/*/*")]
     patterns += [(site.scratch, "*/.packages/tmp*"), *((disk, f"*/{CLAIMED}") for disk in site.disks.values())]
     return {
         "reservation": site.ray("driver.reservations()"),

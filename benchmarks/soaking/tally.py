@@ -20,7 +20,8 @@ REASONS = {
     "disk": "No space left",
 }
 """The faults that may end a kernel or fail a call, and what the reason must then say. Others may cost nothing."""
-ASKED_FOR = ("it was closed", "it was restarted while hibernated")
+ASKED_FOR = ("it was closed", "it was restarted while hibernated", "This kernel has no checkpoint")
+"""The last is the end of a revival that had nothing to restore."""
 
 
 @dataclass
@@ -76,7 +77,7 @@ class Tally:
             node = placed[1] if (placed := re.match(r"Placed on .*\(node (\w+)\)", text)) else node
             if node is None and (named := re.search(r"\((\w+)\), left the cluster", text)):
                 node = named[1]  # a long story has lost its beginning
-            if not text.startswith("Ended: ") or text[7:-1] in ASKED_FOR:
+            if not text.startswith("Ended: ") or text[7:].startswith(ASKED_FOR):
                 continue
             struck = [fault.kind for fault in self.faults if fault.target in (name, node, "") and fault.felt(at, at)]
             if causes := [kind for kind in struck if kind in REASONS and re.search(REASONS[kind], text)]:
@@ -89,7 +90,7 @@ class Tally:
 
         Only one that opens a new link may fail for want of the network.
         """
-        dials = action in ("start", "visit", "restart") and isinstance(error, ClusterUnreachable)
+        dials = action in ("start", "visit", "restart", "restore") and isinstance(error, ClusterUnreachable)
         for fault in reversed(self.faults):
             struck = {"spare": True, "node": True, "disk": REASONS["disk"] in str(error), "link": dials, "relay": dials}
             if struck.get(fault.kind, fault.target == name) and fault.felt(since, time.time()):

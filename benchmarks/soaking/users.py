@@ -13,7 +13,7 @@ import traceback
 from support import Threads
 
 import raykernels
-from raykernels import ClusterUnreachable, RayKernelsError
+from raykernels import ClusterUnreachable, InvalidRequest, RayKernelsError
 from raykernels.client import api
 from raykernels.client.discovery import relay
 from raykernels.wire import ops
@@ -33,6 +33,7 @@ for n in range({lines}):
 {extra}
 [token for token in ran if ran[token] == token * 10_000]
 """
+HELD = "[token for token in ran if ran[token] == token * 10_000]"
 WRITE = "pathlib.Path('notes').write_bytes(os.urandom(50_000))"
 ORPHAN = "os.system('setsid sleep infinity >/dev/null 2>&1 &')"
 CRUNCH = """
@@ -47,6 +48,8 @@ class User(threading.Thread):
         self._crowd, self._site, self._tally, self._delay = crowd, crowd.site, crowd.tally, delay
         self._chance, self._serial = random.Random(f"{seed} {name}"), itertools.count()
         self._kernel, self._ran, self._doubtful = None, [], set()
+        self._boundaries = {}
+        """What the kernel held after each cell that it acknowledged, by its execution count, which a restart reuses."""
         self._has_orphan = False
         """Then a move or a hibernation has to be forced."""
         self.kernel_name, self.info = "", None
@@ -77,7 +80,7 @@ class User(threading.Thread):
     def _attempt(self, action):
         self.action, self.since = action, time.time()
         if self._look() and action != "close":
-            action = self._chance.choice(["restart", "restart", "close"])
+            action = self._chance.choice(["restore", "restore", "restart", "close"])
         self.action = action
         self._tally.count("actions", action)
         self._tally.note(f"{self.kernel_name or self.name} {action}")
@@ -89,7 +92,7 @@ class User(threading.Thread):
         except RayKernelsError as error:
             self._tally.note(f"{self.kernel_name} {action} raised {error!r:.400}")
             self._tally.check_failure(self.kernel_name, action, error, self.since, self.details)
-            if action == "restart":  # it may or may not have kept its variables
+            if action in ("restart", "restore"):  # it may or may not have kept its variables
                 self._doubtful.update(self._ran)
                 self._ran = []
         self._look()
@@ -142,6 +145,7 @@ class User(threading.Thread):
         held = [token for token in ast.literal_eval(result.text) if token not in self._doubtful]
         self._tally.check_variables(token, held, self._ran, self.details)
         self._ran = held
+        self._boundaries.setdefault(result.execution_count, []).append(ast.literal_eval(result.text))
 
     def _beside_a_cell(self, change):
         """Half of the time, a cell is sent just before or just after the change has begun."""
@@ -158,6 +162,7 @@ class User(threading.Thread):
 
     def _start(self):
         self.kernel_name, self._ran, self._has_orphan = f"{self.name}-k{next(self._serial)}", [], False
+        self._boundaries = {}
         idle_timeout = self._chance.choice([None, None, 0.75 * self._crowd.pace])
         self._kernel = raykernels.start(
             num_cpus=0.25, name=self.kernel_name, namespace=self.name, idle_timeout=idle_timeout
@@ -181,6 +186,25 @@ class User(threading.Thread):
     def _restart(self):
         self._kernel.restart()
         self._ran, self._doubtful, self._has_orphan = [], set(), False
+
+    def _restore(self):
+        """After a death, the variables must be exactly those of the boundary that the checkpoint names."""
+        try:
+            report = self._kernel.restore()
+        except InvalidRequest as error:
+            if "has no checkpoint" not in str(error):
+                raise
+            return self._restart()
+        told = self._kernel.checkpoints()[0].execution_count
+        result = self._kernel.execute(HELD)
+        held = ast.literal_eval(result.text)
+        self._boundaries.setdefault(result.execution_count, []).append(held)
+        # A cell that ended just before the death may be in the checkpoint, though its reply never came.
+        if held not in self._boundaries.get(told, []) and not (held and held[-1] in self._doubtful):
+            text = f"{self.kernel_name} came back with {held}, and after cell {told} had {self._boundaries.get(told)}."
+            self._tally.violate("recovery", f"{text} It said {report}.", self.details())
+        self._tally.count("cells", "recoveries")
+        self._ran, self._has_orphan = [token for token in held if token not in self._doubtful], False
 
     def _resize(self):
         cpus, memory = self._chance.choice([0.1, 0.25, 0.5]), self._chance.choice([0, "400Mi", "500Mi"])

@@ -14,6 +14,7 @@ _MODULES = {
     "service": ["up", "down"],
     "notebooks": ["install", "launch", "run", "lab"],
     "kernels": ["start", "ls", "stop", "hibernate", "resize", "attach", "logs", "explain"],
+    "checkpoints": ["checkpoint", "restore"],
     "transfer": ["cp", "forward"],
     "doctor": ["doctor"],
     "users": ["token", "login", "gateway"],

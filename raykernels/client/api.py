@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..errors import InvalidRequest, KernelNotFound
-from ..model import Isolation, KernelInfo, State
+from ..model import Checkpoint, Isolation, KernelInfo, State
 from ..wire import ops
 from . import arguments, loop
 from .arguments import Plan
@@ -54,6 +54,8 @@ def start(
     kernel_name: str | None = None,
     cluster: str | None = None,
     packages: Iterable[str] | str | os.PathLike[str] | None = None,
+    restore: Checkpoint | str | None = None,
+    checkpoints: bool | None = None,
 ) -> Kernel:
     """Start a kernel on the cluster, and return once it answers.
 
@@ -93,8 +95,12 @@ def look_up(endpoint: Endpoint, name: object, namespace: str | None, *, dead: bo
 
 def get(name: str, namespace: str | None = None, *, cluster: str | None = None) -> Kernel:
     """A handle to a living kernel. It never takes ownership: the kernel does not end when this process does."""
+    return attach(name, namespace, cluster)
+
+
+def attach(name: str, namespace: str | None, cluster: str | None, *, dead: bool = False) -> Kernel:
     endpoint = clusters.find(cluster)
-    return Kernel(loop.run(_open(Plan(endpoint, look_up(endpoint, name, namespace)))))
+    return Kernel(loop.run(_open(Plan(endpoint, look_up(endpoint, name, namespace, dead=dead)))))
 
 
 def list_kernels(namespace: str | None = None, *, cluster: str | None = None) -> list[KernelInfo]:

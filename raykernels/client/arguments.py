@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ..errors import InvalidRequest
-from ..model import ISOLATIONS, KernelInfo, Request, Resources, State, check_name, parse_resources
+from ..model import ISOLATIONS, Checkpoint, KernelInfo, Request, Resources, State, check_name, parse_resources
 from ..policy.admission import check_selector, merge_runtime_envs
 from ..sync.project import resolve
 from ..units import parse_duration
@@ -86,6 +86,15 @@ def path_text(given: object) -> str:
     return os.fsdecode(given)
 
 
+def checkpoint_of(given: object) -> str | None:
+    """Return the name or id by which the cluster knows a checkpoint."""
+    if isinstance(given, Checkpoint):
+        return given.id
+    if not isinstance(given, str | None):
+        raise InvalidRequest(f"A checkpoint is a Checkpoint, its name or its id, not a {type(given).__name__}.")
+    return None if given is None else check_name(given, "The checkpoint's name")
+
+
 def _packages_of(given: object) -> str | tuple[str, ...] | None:
     from ..packages import reading  # a start without packages need not wait for it
 
@@ -124,8 +133,9 @@ def plan(endpoint: Endpoint, arguments: Mapping[str, Any], *, from_jupyter: bool
         runtime_env = merge_runtime_envs(packages.usable(driver.runtime_env()), runtime_env)
     if given.get("isolation", "process") not in ISOLATIONS:
         raise InvalidRequest(f"isolation must be one of {', '.join(ISOLATIONS)}, not {given['isolation']!r}.")
-    if not isinstance(given.get("detached", False), bool):
-        raise InvalidRequest(f"detached must be True or False, not {given['detached']!r}.")
+    for flag in ("detached", "checkpoints"):
+        if not isinstance(given.get(flag, False), bool):
+            raise InvalidRequest(f"{flag} must be True or False, not {given[flag]!r}.")
     durations: dict[str, Any] = {
         name: parse_duration(given[name], name) for name in ("grace", "idle_timeout", "timeout") if name in given
     }
@@ -145,10 +155,12 @@ def plan(endpoint: Endpoint, arguments: Mapping[str, Any], *, from_jupyter: bool
         detached=given.get("detached", False),
         finish_cells=from_jupyter,
         has_packages=choice is not None,
+        checkpoints=given.get("checkpoints"),
         **durations,
     )
     if request.preload and request.kernel_name:
         raise InvalidRequest("preload is for IPython kernels. Leave out either it or kernel_name.")
     info = KernelInfo(id=kernel_id, name=request.name, namespace=request.namespace, state=State.pending)
     project = resolve(given.get("workdir"), given.get("project"))
-    return Plan(endpoint, info, request, Setup(_env_of(given.get("env", {})), choice, project))
+    setup = Setup(_env_of(given.get("env", {})), choice, project, restore=checkpoint_of(given.get("restore")))
+    return Plan(endpoint, info, request, setup)

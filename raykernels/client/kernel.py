@@ -19,11 +19,12 @@ from typing import TYPE_CHECKING, Any
 
 from .. import paths
 from ..errors import ExecutionTimeout, InvalidRequest, KernelDied, RayKernelsError
-from ..model import RAY_NAMESPACE, KernelInfo, Report, State
+from ..model import RAY_NAMESPACE, Checkpoint, KernelInfo, Report, State, check_name
 from ..net.rpc import Remote
 from ..sync import cp
 from ..units import format_duration, format_size, parse_duration
 from ..wire import jupyter, ops
+from ..wire.checkpoints import ListCheckpoints, SaveCheckpoint
 from ..wire.history import Outputs
 from ..wire.session import Channel
 from . import arguments, loop
@@ -106,11 +107,17 @@ class Kernel:
                 except KeyboardInterrupt:
                     self._abandon(run)
                     raise
+                except KernelDied as error:
+                    died = KernelDied(str(error))  # The bridge raises its own error again for every later call.
+                    died.result = run.so_far(code, died)
+                    raise died from None
                 stopped = self._abandon(run)
         finally:
             self._turn.release()
         outcome = "was interrupted" if stopped else "has been asked to stop; restart() the kernel if it does not"
-        raise ExecutionTimeout(f"The cell did not end within {format_duration(seconds or 0)}, and {outcome}.")
+        timed_out = ExecutionTimeout(f"The cell did not end within {format_duration(seconds or 0)}, and {outcome}.")
+        timed_out.result = run.so_far(code, timed_out)
+        raise timed_out
 
     def _abandon(self, run: _Run) -> bool:
         """Interrupt our cell, but never another client's that it is queued behind. Returns whether it has ended."""
@@ -148,7 +155,7 @@ class Kernel:
         loop.get().call_soon_threadsafe(self._bridge.interrupt)
 
     def restart(self) -> None:
-        """A new process with the same name, resources and ports. This also brings back a kernel that has died."""
+        """A new process with the same name, resources and ports. It is empty, also if the kernel had died."""
         loop.run(self._bridge.restart())
 
     def close(self) -> None:
@@ -188,6 +195,19 @@ class Kernel:
     def hibernate(self, *, force: bool = False) -> Report:
         """Save the variables and free everything. The next cell wakes the kernel."""
         return loop.run(self._bridge.change(ops.HibernateKernel(self.id, bool(force))))
+
+    def checkpoint(self, name: str | None = None, *, force: bool = False) -> Checkpoint:
+        """Save the kernel's state, once its running cell has ended. One with a `name` outlives the kernel."""
+        name = None if name is None else check_name(name, "The checkpoint's name")
+        return loop.run(self._bridge.checkpoint(SaveCheckpoint(name, bool(force))))
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """The kernel's checkpoints that are kept, newest first."""
+        return loop.run(self._bridge.link.ask(ListCheckpoints(self._bridge.info.namespace, self.id)))
+
+    def restore(self, checkpoint: Checkpoint | str | None = None) -> Report:
+        """Go back to a checkpoint, by default the newest. This also revives a kernel that has died."""
+        return loop.run(self._bridge.restore(arguments.checkpoint_of(checkpoint)))
 
     def sync(self) -> None:
         """Return once both sides of the mirror agree."""
@@ -317,6 +337,11 @@ class _Run:
             if deadline is not None and self.started and self._reply is None and time.monotonic() > deadline:
                 return False  # a flood never leaves the inbox empty
         return True
+
+    def so_far(self, code: str, cause: Exception) -> Result:
+        """The result of a cell that `cause` has cut short."""
+        error = error_of({"ename": type(cause).__name__, "evalue": str(cause), "traceback": []})
+        return Result(code, self._outputs.result(), error, None)
 
     def result(self, code: str) -> Result:
         assert self._reply is not None

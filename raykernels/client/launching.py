@@ -13,6 +13,7 @@ from ..errors import ClusterUnreachable, InvalidRequest
 from ..model import KernelInfo
 from ..net.rpc import Remote
 from ..sync.project import Project, nearest_root
+from ..wire.checkpoints import RestoreCheckpoint
 from ..wire.ops import Launch, ListPackages
 from ..wire.packages import PackageSpec
 
@@ -28,6 +29,8 @@ class Setup(NamedTuple):
     connection_name: str = ""
     environ: Mapping[str, str] = os.environ
     """The variables of whoever launches the kernel, in which index settings are looked for."""
+    restore: str | None = None
+    """The name or id of the checkpoint that the kernel first starts from."""
 
 
 class Launches:
@@ -35,6 +38,8 @@ class Launches:
 
     def __init__(self, setup: Setup, notice: Callable[[str], None]) -> None:
         self.setup = setup
+        self.restore = RestoreCheckpoint(setup.restore) if setup.restore else None
+        """What the next start, but no restart, loads."""
         self._notice = notice
         self._folder = Path.cwd() if setup.packages and not setup.project else Path()
         self._of_profile: str | None = None

@@ -18,11 +18,13 @@ from ..node.inkernel import own
 from ..policy import reasons
 from ..units import format_resources
 from ..wire import ops
+from ..wire.checkpoints import AfterCell, ListCheckpoints, RestoreCheckpoint, SaveCheckpoint
 from .notebook import Notebook, show
 from .options import resource_options, start_options, to_arguments, to_resize
 
 if TYPE_CHECKING:
     from ..client.kernel import Kernel
+    from ..node.inkernel.checkpoints import Checkpoints
 
 _HELP = {"help_option_names": ["-h", "--help"], "terminal_width": 100, "max_content_width": 100}
 
@@ -241,6 +243,66 @@ def retry(notebook: Notebook, name: str | None) -> None:
         raise InvalidRequest(f"These still do not load: {reasons.variables(failures)}.")
     if not mended:
         print("No variable is waiting to be loaded.")
+
+
+@_command
+@click.argument("called", required=False, metavar="[NAME]")
+@_kernel
+@click.option("--force", is_flag=True, help="Go on without what cannot be saved.")
+def checkpoint(notebook: Notebook, called: str | None, name: str | None, force: bool) -> None:
+    """Save a kernel's variables. A checkpoint with a NAME outlives the kernel."""
+    if mirror := notebook.find(name):
+        print(display.checkpoint_text(mirror.kernel.checkpoint(called, force=force)))
+    else:
+        own.ask(AfterCell(save=SaveCheckpoint(called, force)))
+        print("The checkpoint is saved when this cell ends.")
+
+
+@_command
+@_name
+def checkpoints(notebook: Notebook, name: str | None) -> None:
+    """List a kernel's checkpoints, newest first."""
+    if mirror := notebook.find(name):
+        found = mirror.kernel.checkpoints()
+    else:
+        _own_checkpoints()
+        found = own.ask(ListCheckpoints(""))
+    show(display.checkpoints_text(found), display.checkpoints_html(found))
+
+
+def _own_checkpoints() -> Checkpoints:
+    """Return this kernel's checkpoints, once those that it is writing in the background are done."""
+    from ..node.inkernel.checkpoints import current
+
+    if current is None:
+        raise InvalidRequest("This kernel was started by an older raykernels, and has no checkpoints. Start another.")
+    current.wait()
+    return current
+
+
+@_command
+@click.argument("wanted", required=False, metavar="[CHECKPOINT]")
+@_kernel
+def restore(notebook: Notebook, wanted: str | None, name: str | None) -> None:
+    """Take a kernel's variables back to a checkpoint, by default the newest. Files stay as they are."""
+    if mirror := notebook.find(name):
+        report = mirror.kernel.restore(wanted)
+        show(display.report_text(report, "Restored"), display.report_html(report, "Restored"))
+    else:
+        _own_checkpoints()
+        own.ask(AfterCell(restore=RestoreCheckpoint(wanted)))
+        print(f"The variables go back to that checkpoint when this cell ends. {reasons.EFFECTS_STAY}")
+
+
+@_command
+@_name
+@click.option("--force", is_flag=True, help="Go on without the variables that the checkpoint lacks.")
+def undo(notebook: Notebook, name: str | None, force: bool) -> None:
+    """Take a kernel's variables back to before the last cell. Files stay as they are."""
+    if mirror := notebook.find(name):
+        return mirror.run(f"%raykernel undo{' --force' * force}")
+    own.ask(AfterCell(undo=_own_checkpoints().cells, force=force))
+    print(f"The variables go back to before the last cell when this one ends. {reasons.EFFECTS_STAY}")
 
 
 @_command

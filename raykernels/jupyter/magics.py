@@ -22,7 +22,8 @@ def register(shell: Any) -> None:
     def raykernel(line: str, cell: str | None = None) -> Any:
         """Work with kernels on a Ray cluster.
 
-        %raykernel start|ls|use|status|stop|restart|resize|detach|push|pull|forward|logs|doctor
+        %raykernel start|ls|use|status|stop|restart|resize|hibernate|retry|detach|push|pull|forward|logs|doctor
+        %raykernel checkpoint|checkpoints|restore|undo
             `%raykernel COMMAND --help` tells more of each.
 
         %%raykernel [NAME] [-i VAR] [-o VAR]

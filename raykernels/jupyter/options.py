@@ -38,6 +38,10 @@ _OTHERS = [
     click.option("--isolation", type=click.Choice(ISOLATIONS), help="[default: the cluster's]"),
     click.option("--workdir", metavar="FOLDER", help="The local folder that the kernel works in."),
     click.option("--project", metavar="FOLDER|auto", help="The local folder, at or above that, which the kernel gets."),
+    click.option("--restore", metavar="CHECKPOINT", help="Start from this checkpoint of the namespace."),
+    click.option(
+        "--checkpoints/--no-checkpoints", default=None, help="Checkpoint by itself.  [default: the cluster's]"
+    ),
     click.option("--detached", is_flag=True, default=None, help="Outlive whoever started it."),
     click.option("--grace", metavar="DURATION", help="How long its owner may be silent."),
     click.option("--idle-timeout", metavar="DURATION", help="Hibernate after this long idle; 0 for never."),
@@ -141,7 +145,9 @@ def to_argv(values: Mapping[str, Any]) -> list[str]:
     for option, value in values.items():
         flag = f"--{option.replace('_', '-')}"
         for each in value if isinstance(value, tuple | list) else [value]:
-            if each is not None and each is not False:
+            if each is False and option == "checkpoints":
+                argv.append("--no-checkpoints")
+            elif each is not None and each is not False:
                 argv.append(flag if each is True else f"{flag}={each}")
     return argv
 

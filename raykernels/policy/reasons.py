@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from ..model import Checkpoint, Report
 from ..units import format_duration
 
 _MOST_NAMED = 50
+EFFECTS_STAY = "Files, and all other effects outside the kernel, stay as they are."
+EXITED = "its process exited with code 0"
 
 
 def silent_owner(grace: float) -> str:
@@ -43,3 +46,34 @@ DELETE_OR_FORCE = "Delete those, or go on with force=True."
 def as_flags(text: str) -> str:
     """Rewrite the arguments that an error's advice names as the flags of a command or a magic."""
     return text.replace("force=True", "--force")
+
+
+def checkpoint(checkpoint: Checkpoint) -> str:
+    name = f" {checkpoint.name}" if checkpoint.name else ""
+    return f"the checkpoint{name} of cell {checkpoint.execution_count}"
+
+
+def _cells_after(checkpoint: Checkpoint, last_cell: int) -> str:
+    first = checkpoint.execution_count + 1
+    if last_cell <= first:
+        return f" Cell {first} is not in it, and was not run again." if last_cell == first else ""
+    return (
+        f" Cells {first} {'and' if last_cell == first + 1 else 'to'} {last_cell} are not in it, and were not run again."
+    )
+
+
+def recovered(death: str, checkpoint: Checkpoint, last_cell: int, report: Report) -> str:
+    """Say why a notebook's kernel died, which cell's state it has again, and what it lacks."""
+    state = f"It is back, with its variables as they were after cell {checkpoint.execution_count}."
+    return f"{death} {state}{_cells_after(checkpoint, last_cell)}{shortfalls(report.skipped, report.doubts)}"
+
+
+def not_recovered(death: str, passed_over: Mapping[str, str]) -> str:
+    why = f"It could not use {variables(passed_over, most=3)}" if passed_over else "It had no checkpoint yet"
+    return f"{death} This is a new one, without its variables. {why}."
+
+
+def went_back(checkpoint: Checkpoint | None, report: Report) -> str:
+    """Say what `%raykernel undo` or `%raykernel restore` has done."""
+    state = f"after cell {checkpoint.execution_count}" if checkpoint else "before the first cell"
+    return f"The variables are back as they were {state}.{shortfalls(report.skipped, report.doubts)}"

@@ -41,6 +41,12 @@ class Record(Struct, kw_only=True, rename={"incarnation": "life"}):
     """The size in bytes of each part of a hibernated kernel's snapshot."""
     notice: str | None = None
     """What its clients are to be told once its new actor serves them."""
+    lineage: str = ""
+    """The lineage of its present checkpoints, which a recovery may use."""
+    is_closed: bool = False
+    """Whether it has been told to end for good, so that only its named checkpoints are kept."""
+    local_copy: tuple[str, str] | None = None
+    """The id of the node that has its checkpoints, and the scratch folder there."""
 
     @property
     def id(self) -> str:

@@ -37,8 +37,8 @@ VERSION = 1
 MAX_FILES = 50_000
 _MAX_NAMED = 20
 """How many files `skipped` names one by one."""
-_NOT_THE_KERNELS = (MIRRORS, ".packages", ".cache/pip", ".cache/uv")
-"""Other mirrors, and installed packages, which follow a kernel in their own way. Scratch is a sandbox's HOME."""
+_NOT_THE_KERNELS = (MIRRORS, ".packages", ".checkpoints", ".cache/pip", ".cache/uv")
+"""Other mirrors, packages and checkpoints, which follow a kernel in their own way. Scratch is a sandbox's HOME."""
 
 Area = Literal["scratch", "tmp"]
 
@@ -100,13 +100,16 @@ class Carrier:
         self._history: list[Entry] = []
         self._homes: list[str] = []
 
-    def select(self, tmp: Path, max_size: int, held: Collection[str] = ()) -> Selection:
+    def select(
+        self, tmp: Path, max_size: int, held: Collection[str] = (), *, only_temporary: bool = False
+    ) -> Selection:
         """Choose what moves: the smallest files first, up to `max_size` in all.
 
         The files that the kernel has open are `held`. Those in the mirror move even if the user's folder has them,
         since the kernel opens them again before its client can send them.
         """
-        entries = sorted([*self._made_in_scratch(held), *_walk(Folder(tmp), "tmp", "")], key=lambda entry: entry.size)
+        made = [] if only_temporary else self._made_in_scratch(held)
+        entries = sorted([*made, *_walk(Folder(tmp), "tmp", "")], key=lambda entry: entry.size)
         packed: list[Entry] = []
         shared: list[Entry] = []
         left: list[Entry] = []

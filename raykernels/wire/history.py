@@ -134,6 +134,11 @@ class History:
         while len(self._cells) > MAX_CELLS or self._size > MAX_TOTAL:
             self._size -= self._cells.pop(next(iter(self._cells))).size
 
+    def last_count(self) -> int:
+        """The execution count of the last cell that began, or zero."""
+        counts = (jupyter.loads(cell.request).get("execution_count") for cell in reversed(self._cells.values()))
+        return next((count for count in counts if isinstance(count, int)), 0)
+
     def cells(self) -> list[Cell]:
         cells = []
         for msg_id, cell in self._cells.items():

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from ..model import KernelInfo, Report, Request, Resources, State
 from .calls import Op
+from .checkpoints import RestoreCheckpoint
 from .packages import Installed, PackageSpec
 
 # Asked of the relay, which answers or passes them to the controller.
@@ -69,6 +70,8 @@ class StopKernel(Op[KernelInfo], frozen=True):
     reason: str
     incarnation: int = 0
     """The last one that this client has asked for. A `Connect` for it that is still on its way will start nothing."""
+    keeps_checkpoints: bool = False
+    """Whether the kernel is to be revived, and so is not being closed."""
 
 
 class OwnerExited(Op[None], frozen=True):
@@ -176,6 +179,7 @@ class Launch(Op[KernelInfo], frozen=True):
     """Further arguments for the kernel's command line."""
     connection_name: str = ""
     """The name of the client's connection file, which the kernel's own then has too."""
+    restore: RestoreCheckpoint | None = None
 
 
 class Restart(Op[KernelInfo], frozen=True):

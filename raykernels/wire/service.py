@@ -5,6 +5,7 @@ from __future__ import annotations
 from msgspec import Struct
 
 from ..config import Config
+from ..errors import AccessDenied
 from ..model import Grant, KernelInfo, Report, Request, Resources
 from .calls import Op
 from .frames import Keys
@@ -19,6 +20,10 @@ class Principal(Struct, frozen=True):
     """The only namespace that the caller may touch."""
     grant: Grant | None = None
     """Set if the caller has only a credential. That is a user's if there is a namespace, and otherwise a gateway's."""
+
+    def check_namespace(self, namespace: str) -> None:
+        if self.namespace not in (None, namespace):
+            raise AccessDenied(f"This credential is for the namespace {self.namespace!r}, not {namespace!r}.")
 
 
 SERVICE = Principal(service=True)
@@ -100,6 +105,8 @@ class Assignment(Struct, frozen=True):
     incarnation: int = 0
     group: str | None = None
     """The placement group that the controller made for it. With these two, a lost record can be rebuilt."""
+    lineage: str = ""
+    """The lineage of the checkpoints that it made on its last actor."""
 
 
 class Status(Struct, frozen=True):
@@ -108,6 +115,9 @@ class Status(Struct, frozen=True):
     assignment: Assignment | None = None
     """Given if it was asked for, unless this actor has only a copy of the kernel."""
     handed_over: bool = False
+    lineage: str = ""
+    is_closed: bool = False
+    """Whether it was ended for good, so that only its named checkpoints are kept."""
 
 
 class Changed(Op[None], frozen=True):
@@ -276,6 +286,8 @@ class Load(Op[Report], frozen=True):
     """Start the process from the stored variables. Reports those that did not come back, and new doubts."""
 
     wire_name = "Load"
+    is_waking: bool = False
+    """Whether the kernel has no other process, so that an older checkpoint is better than a damaged one."""
 
 
 class TakeOver(Op[Status], frozen=True):
@@ -297,3 +309,5 @@ class End(Op[None], frozen=True):
     reason: str
     expected: bool = True
     after_cells: bool = False
+    closes: bool = False
+    """Whether it ends for good, so that only its named checkpoints are kept."""

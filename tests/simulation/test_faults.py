@@ -4,6 +4,7 @@ import asyncio
 import errno
 import functools
 import inspect
+import shutil
 from unittest import mock
 
 import pytest
@@ -12,6 +13,7 @@ from simulated.scenario import NODES, leftovers
 from simulated.world import World
 
 from raykernels import InvalidRequest, KernelDied, RayKernelsError, StartTimeout, State
+from raykernels.checkpoints.chunks import name_of
 from raykernels.client.bridge.link import Link
 from raykernels.client.discovery import relay
 from raykernels.cluster.controller.pool import Pool
@@ -47,8 +49,13 @@ async def kill_controller(world):
     await relay.call(ENDPOINT, ops.ListKernels())
 
 
-def problems(world):
-    return str(world.kernels.records.check(world.kernels.registry.records) or "")
+async def problems(world):
+    return str(await world.actors["controller"].process.spawn(world.kernels.check_state()) or "")
+
+
+def stored_variables(world, client):
+    """The stored chunk that holds the variables of a kernel that has run one cell."""
+    return world.store.folder / "checkpoints" / client.bridge.info.id / name_of(b'["client-0"]')
 
 
 def truncate(file):
@@ -156,13 +163,13 @@ async def test_a_kernel_whose_record_was_never_written_outlives_the_controller(w
     await late.do(late.start("late"))
     await late.do(late.execute())
     await late.do(late.bridge.detach())
-    assert errno.errorcode[error] in problems(world)
+    assert errno.errorcode[error] in await problems(world)
     await kill_controller(world)
     assert (await late.do(late.execute())).variables == ["late-0", "late-1"]
     assert (await relay.call(ENDPOINT, ops.Find("n", "late"))).owner is None
     world.disk_error = None
     await world.until((world.store.folder / f"records/{late.bridge.info.id}.json").exists, 5, "it is not retried")
-    await world.until(lambda: not problems(world), 5, lambda: problems(world))
+    await world.until(lambda: not world.kernels.records.check(world.kernels.registry.records, []), 5, "it lasts")
 
 
 @simulated
@@ -188,7 +195,7 @@ async def test_a_truncated_record_is_named_and_costs_nothing(world, client, hibe
     await world.kernels.records.flush()
     truncate(file := world.store.folder / f"records/{client.bridge.info.id}.json")
     await kill_controller(world)
-    assert f"{file.name} is damaged" in problems(world)
+    assert f"{file.name} is damaged" in await problems(world)
     assert (await client.execute()).variables == ["client-0", "client-1"]
 
 
@@ -201,7 +208,7 @@ async def test_a_kernel_with_both_records_damaged_says_so_and_its_snapshot_stays
     await world.until(lambda: client.bridge.error, 10, "it is not told")
     assert "is damaged" in str(client.bridge.error)
     await asyncio.sleep(60)
-    assert (world.store.folder / f"snapshots/{client.bridge.info.id}.variables").exists()
+    assert stored_variables(world, client).exists()
 
 
 @pytest.mark.parametrize(("part", "told"), [("launch", "working folder"), ("link", "unread output")])
@@ -209,7 +216,7 @@ async def test_a_kernel_with_both_records_damaged_says_so_and_its_snapshot_stays
 async def test_a_truncated_part_of_a_snapshot_is_named_and_the_variables_are_kept(world, client, part, told):
     await client.hibernate()
     truncate(world.store.folder / f"snapshots/{client.bridge.info.id}.{part}")
-    assert f".{part} has" in problems(world)
+    assert f".{part} has" in await problems(world)
     assert (await client.execute()).variables == ["client-0", "client-1"]
     assert sum(told in notice and "damaged" in notice for notice in world.notices) == 1
 
@@ -217,11 +224,12 @@ async def test_a_truncated_part_of_a_snapshot_is_named_and_the_variables_are_kep
 @simulated
 async def test_truncated_variables_are_named_and_hold_nothing(world, client):
     await client.hibernate()
-    file = world.store.folder / f"snapshots/{client.bridge.info.id}.variables"
+    shutil.rmtree(next(world.folder.glob("scratch-*/.checkpoints")))
+    file = stored_variables(world, client)
     whole = file.read_bytes()
     truncate(file)
-    assert f"{file.name} has" in str((await client.execute()).error)
-    assert f"{file.name} has" in problems(world)
+    assert f"damaged, in the folder {file.parent.name}" in str((await client.execute()).error)
+    assert f"{file.name} has" in await problems(world)
     await world.until(lambda: not world.groups, 5, "it holds resources")
     file.write_bytes(whole)
     assert (await client.execute()).variables == ["client-0", "client-2"]
@@ -259,7 +267,7 @@ async def test_a_client_that_attaches_to_a_pending_kernel_can_close_it(world, cl
 async def test_a_refusal_is_forgotten_once_the_kernel_has_been_resized(world, client):
     world.disk_error = errno.ENOSPC
     await client.execute(resize={"GPU": 1})
-    await world.until(lambda: world.notices, 5, "it is not refused")
+    await world.until(lambda: "was not resized" in str(world.notices), 5, "it is not refused")
     await client.resize({"CPU": 2})
     assert (await client.execute(stop_on_error=True)).ok
 

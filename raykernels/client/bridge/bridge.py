@@ -12,12 +12,15 @@ from typing import Any
 from msgspec.structs import replace
 
 from ... import logs
-from ...errors import InvalidRequest, RayKernelsError
-from ...model import KernelInfo, Report
+from ...errors import InvalidRequest, KernelDied, RayKernelsError
+from ...model import Checkpoint, KernelInfo, Report, Request
+from ...net.retry import Backoff
 from ...net.tasks import limited, outcome
 from ...policy.lifecycle import BridgePhase as Phase
 from ...sync.project import mirror_holding
 from ...wire import jupyter, ops
+from ...wire.calls import Op, R
+from ...wire.checkpoints import RestoreCheckpoint, SaveCheckpoint
 from ...wire.journal import Part
 from ...wire.jupyter import CONTENT, HEADER, Message
 from ...wire.session import Channel
@@ -51,7 +54,8 @@ class Bridge(Follower):
 
     async def change(self, op: ops.HibernateKernel | ops.ResizeKernel) -> Report:
         """Hibernate or resize the kernel. If this is cancelled, a resize that still waits is given up."""
-        self.check()
+        if not (isinstance(op, ops.ResizeKernel) and self._can_be_revived):
+            self.check()
         if self._workdir and self.phase == Phase.READY:
             await self._workdir.flush()
         actor = self.link.actor
@@ -67,6 +71,43 @@ class Bridge(Follower):
             await self._changes.until(lambda: self.phase != Phase.READY or self.link.actor != actor, 5)
         await self.describe()
         return report
+
+    @property
+    def _can_be_revived(self) -> bool:
+        return self.phase == Phase.DEAD and isinstance(self.error, KernelDied) and not self.stopped_on_purpose
+
+    async def checkpoint(self, op: SaveCheckpoint) -> Checkpoint:
+        return await self._call_wherever_it_runs(op)
+
+    async def restore(self, checkpoint: str | None) -> Report:
+        """Take the kernel back to a checkpoint. One that has died is revived, and detached if it was not ours."""
+        if self.phase != Phase.DEAD:
+            try:
+                return await self._call_wherever_it_runs(RestoreCheckpoint(checkpoint))
+            except KernelDied:
+                if self.phase != Phase.DEAD:
+                    raise
+        info, last_cell = self.info, self.traffic.last_cell
+        self.request = self.request or Request(
+            namespace=info.namespace, name=info.name, profile=info.profile, detached=True
+        )
+        self.launches.restore = RestoreCheckpoint(checkpoint, last_cell=last_cell, stored_launch=not self._has_launch)
+        await self.start()
+        if self.info.created == info.created:  # It had only been out of reach, and is as it was.
+            return await self._call_wherever_it_runs(RestoreCheckpoint(checkpoint))
+        return self._restored
+
+    async def _call_wherever_it_runs(self, op: Op[R]) -> R:
+        """Ask the kernel's actor, and ask the next one if the kernel moves or hibernates before it has answered."""
+        backoff = Backoff(f"ask the kernel for {op.wire_name}", 0.1, tries=10)
+        while True:
+            await self.until_ready()
+            try:
+                return await self.link.call(op)
+            except KernelDied as error:  # The link is about to say whether it has moved or died.
+                if (pause := backoff.pause_after(error)) is None:
+                    raise
+                await self._changes.until(lambda: self.phase != Phase.READY, pause)
 
     async def sync(self) -> None:
         """Return once the project and the kernel's copy of it agree."""

@@ -11,17 +11,19 @@ from msgspec.structs import replace
 
 from ... import logs
 from ...errors import AccessDenied, InvalidRequest, KernelDied, KernelNotFound, RayKernelsError
-from ...model import KernelInfo, Request, State
+from ...model import KernelInfo, Report, Request, State
 from ...net.connection import ConnectionLost
 from ...net.retry import Backoff
 from ...net.rpc import Remote
 from ...net.tasks import Changes, TaskGroup, limited, outcome
+from ...policy import reasons
 from ...policy.lifecycle import BridgePhase as Phase
 from ...policy.lifecycle import Lifecycle
 from ...sync.notices import unfetched
 from ...sync.workdir import Workdir
 from ...wire import jupyter, ops
 from ...wire.calls import Op, R, call_of, decode
+from ...wire.checkpoints import LastRestore
 from ...wire.session import Channel, Delivery
 from .. import exit_watcher, packages
 from ..discovery.clusters import Endpoint
@@ -29,6 +31,7 @@ from ..launching import Launches, Setup
 from .link import Link, Moved
 from .outbox import Outbox
 from .ports import Forwarder
+from .recovery import Recovery
 from .traffic import Traffic
 
 UNOWNED_TIMEOUT = 600
@@ -62,6 +65,8 @@ class Follower:
         self.info = info
         self.request = request
         """What to create the kernel with. It is None if this client has only attached to it."""
+        self._has_launch = request is not None
+        """Whether this client knows the kernel's `env`, folder and packages."""
         self.owned = request is not None and not request.detached
         self._in_notebook = in_notebook
         self._loop = asyncio.get_running_loop()
@@ -81,6 +86,10 @@ class Follower:
             self.traffic.explain = self._workdir.explain
         self._forwarder = Forwarder(self.remote(Channel.PORTS))
         self._outbox = Outbox(self.link, self.traffic, self._workdir, self._tasks, lambda: self._takes_messages)
+        self._recovery = Recovery(self.traffic)
+        self._is_new = not info.created and not setup.restore
+        self._restored = Report()
+        """What the checkpoint that the kernel was last launched from brought back."""
         self.error: RayKernelsError | None = None
         """Why there is no kernel. It is set on entering DEAD, and at the latest on entering CLOSED."""
         self.stopped_on_purpose = False
@@ -153,6 +162,9 @@ class Follower:
         self.error = self._ended_early = self._progress = None
         self.stopped_on_purpose = self.start_on_demand = self._slow = False
         self.info = replace(self.info, state=State.pending, reason=None)
+        if self.phase == Phase.DEAD:
+            self._is_new = self.launches.restore is None
+            self.traffic.last_cell *= not self._is_new
         self.link.stop()
         self._enter(Phase.STARTING, "it was asked for")
 
@@ -207,23 +219,26 @@ class Follower:
         backoff = Backoff("restart the kernel", 0.1)
         while True:
             if self.phase == Phase.DEAD:
-                if self.request is None:
+                self.launches.restore = None
+                if not self._has_launch:
                     raise KernelDied(f"{self.error} Only whoever started it can restart it; start another.")
                 created = self.info.created
                 self._prepare_start()
                 await self._start()
                 if self.info.created != created:  # otherwise it had only been out of reach, and is as it was
                     return
-            elif self.phase == Phase.HIBERNATED and self.request:
+            elif self.phase == Phase.HIBERNATED and self._has_launch:
                 with logs.ignoring("have the snapshot deleted", InvalidRequest, ConnectionLost):
-                    await self.link.ask(ops.StopKernel(self.info.id, "it was restarted while hibernated"))
+                    await self.link.ask(
+                        ops.StopKernel(self.info.id, "it was restarted while hibernated", keeps_checkpoints=True)
+                    )
                 self.on_gone(KernelDied("The kernel was restarted."))
             elif self.phase != Phase.READY:
                 await self._settle()
             else:
                 await self.launches.read_again(raising=not self._in_notebook)
                 try:
-                    self.info = await self.link.call(ops.Restart(self._launch() if self.request else None))
+                    self.info = await self.link.call(ops.Restart(self._launch() if self._has_launch else None))
                     return
                 except KernelDied as error:  # it has moved or died, and the link is about to say which
                     await self._changes.until(lambda: self.phase != Phase.READY, backoff.pause_after(error))
@@ -372,18 +387,26 @@ class Follower:
             if starting := self.phase == Phase.STARTING:
                 await self.launches.follow_profile(self.info)
             launch = self._launch()
+            restore = self.launches.restore if starting else None
             if workdir := self._workdir:
                 launch = replace(launch, cwd=await workdir.open(), place=workdir.place)
             # The actor ignores a launch if the kernel is running. A kernel that is not ours is left to its starter.
-            info = await self.link.call(launch if self.request else ops.Describe())
+            info = await self.link.call(replace(launch, restore=restore) if self.request else ops.Describe())
             if starting:
                 self.launches.check_obeyed(info)
+            if restore:
+                self._restored = await self.link.call(LastRestore())
+                self.launches.restore = None
+                self._recovery.note_recovered()
+                if self.launches.setup.restore and self.link.incarnation == 1:
+                    self._say_shortfalls(self._restored)
         except Moved:
             return
         except RayKernelsError as error:
             if self.phase == Phase.STARTING:
                 with logs.ignoring("stop a kernel that could not be launched", RayKernelsError):
-                    await self.link.ask(ops.StopKernel(self.info.id, str(error).rstrip(".")), timeout=5)
+                    stop = ops.StopKernel(self.info.id, str(error).rstrip("."), keeps_checkpoints=True)
+                    await self.link.ask(stop, timeout=5)
             return self.on_gone(error)
         if self.phase not in (Phase.STARTING, Phase.CONNECTING):
             return
@@ -397,6 +420,10 @@ class Follower:
             self._tasks.spawn(self.launches.advise(info, self.link))
         self._outbox.drain()
 
+    def _say_shortfalls(self, report: Report) -> None:
+        if lacking := reasons.shortfalls(report.skipped, report.doubts):
+            self.notice(f"The kernel has started from its checkpoint.{lacking}")
+
     def on_delivery(self, delivery: Delivery) -> None:
         channel, parts, dropped = delivery
         if len(parts) > 1:
@@ -406,6 +433,8 @@ class Follower:
             self._on_notice(event)
         elif event.restarted:
             ours = self._restart is not None
+            self.traffic.last_cell = 0
+            self._is_new = True
             self.traffic.fail_sent(KernelDied("The kernel was restarted."), event.shell, quietly=ours)
         elif self.phase in (Phase.STARTING, Phase.CONNECTING):  # if its launch has failed, that answer says more
             self._ended_early = event
@@ -445,10 +474,32 @@ class Follower:
             self._enter(Phase.DEAD, str(error))
         if self._preparing and self._preparing is not asyncio.current_task():
             self._preparing.cancel()
-        if not self._fail_everything(error, quietly=quietly) and had_started and self._in_notebook and not quietly:
-            self.notice(f"{error} This is a new one.")
-        if had_started and not quietly:
+        self.traffic.note_death()
+        is_news = had_started and not quietly
+        if is_news and self._in_notebook and not self.stopped_on_purpose:
+            self.launches.restore = self._recovery.plan(error, self.info, is_new=self._is_new)
+        if self.launches.restore and self.launches.restore.death and not quietly:
+            return self._recover(error, at_once=had_started)
+        if not self._fail_everything(error, quietly=quietly) and is_news and self._in_notebook:
+            self.notice(f"{error} This is a new one.{self._recovery.advice}")
+        if is_news:
             self.on_death()
+
+    def _recover(self, error: RayKernelsError, *, at_once: bool) -> None:
+        """Revive a notebook's kernel from its checkpoint. Jupyter is not told, or it would restart the kernel empty."""
+
+        def revive() -> None:
+            if self.phase == Phase.DEAD and self._restart is None:
+                self.begin_start()
+
+        self.start_on_demand = True
+        if at_once:
+            self._fail_everything(KernelDied(f"{error} It is coming back from its last checkpoint."), quietly=False)
+            self._loop.call_soon(revive)
+        else:
+            self._fail_everything(
+                KernelDied(f"The kernel has died, and could not come back yet. {error}"), quietly=False
+            )
 
     def _fail_everything(self, error: RayKernelsError, *, quietly: bool) -> bool:
         """Answer whoever waits for the kernel. Returns whether a cell that it had been sent was among them."""

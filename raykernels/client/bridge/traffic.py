@@ -77,6 +77,9 @@ class Traffic:
         self._in_notebook = in_notebook
         self._unanswered: dict[str, _Unanswered] = {}
         self._running: Message | None = None
+        self.last_cell = 0
+        """The execution count of the last cell that began, whichever client sent it."""
+        self.cells_begun = 0
         self.unshown: list[Notice] = []
         """The notices that wait for a cell to be shown under."""
         self.explain: Callable[[dict[str, Any]], str | None] | None = None
@@ -110,8 +113,19 @@ class Traffic:
                 asyncio.get_running_loop().call_soon(subscriber, jupyter.as_dict(message))
             if msg_type == "execute_input":
                 self._running = message
+                self._note_cell(jupyter.loads(message[CONTENT]).get("execution_count"))
                 self._flush_notices()
         return msg_type
+
+    def _note_cell(self, count: object) -> None:
+        self.last_cell = count if isinstance(count, int) else self.last_cell
+        self.cells_begun += 1
+
+    def note_death(self) -> None:
+        """Count the cell that the kernel died in, if that was too quick for it to announce the cell."""
+        first = next((msg_id for msg_id, cell in self._unanswered.items() if jupyter.is_shown(cell.request)), None)
+        if first and not (self._running and jupyter.header_of(self._running[PARENT]).msg_id == first):
+            self._note_cell(self.last_cell + 1)
 
     def _explained(self, message: Message) -> Message:
         if not self.explain or "evalue" not in (error := jupyter.loads(message[CONTENT])):

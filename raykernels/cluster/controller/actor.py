@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import functools
 import logging
 from typing import TYPE_CHECKING
 
@@ -51,8 +50,11 @@ class Controller(actors.Served):
         except BaseException:
             server.close()
             raise
-        state = functools.partial(kernels.records.check, kernels.registry.records)
-        server.add(Doctor(lambda: kernels.config, lambda: kernels.placer.autoscaling, lambda: relay.address, state))
+        server.add(
+            Doctor(
+                lambda: kernels.config, lambda: kernels.placer.autoscaling, lambda: relay.address, kernels.check_state
+            )
+        )
         server.add(Idleness(server.housekeeper))
         return server
 

@@ -23,9 +23,12 @@ from ...policy.lifecycle import ControllerPhase as Phase
 from ...policy.registry import Record, Registry
 from ...units import format_duration, format_resources
 from ...wire.calls import Op
+from ...wire.checkpoints import PublishCheckpoint, RemoveLocalCopy
+from ...wire.health import Check
 from ...wire.service import Assignment, DropActor, End, Inspect, Park, Status, Update
 from ..handles import Handle
 from ..store import Store
+from .checkpoints import Checkpoints
 from .entry import Entry
 from .placer import Assigned, Placer
 from .pool import Pool
@@ -38,6 +41,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 ANSWER_WITHIN = 3
+PUBLISH_WITHIN = 90
+"""For how long a kernel that is revived on another node waits for its last checkpoint to reach the store."""
 
 
 class Kernels:
@@ -51,11 +56,16 @@ class Kernels:
         self.records = Records(store, self.tasks)
         self.pool = Pool(backend, lambda: self.config, build, store, self.tasks)
         self.placer = Placer(backend, lambda: self.config, self.pool, self.on_node, self._park, self.tasks)
+        self.checkpoints = Checkpoints(self)
         self.admitted_at = 0.0
         self._attempts = itertools.count(1)
 
     def living(self) -> list[Entry]:
         return [self.entries[record.id] for record in self.registry.living.values()]
+
+    async def check_state(self) -> Check | None:
+        """The doctor's verdict on what is stored."""
+        return self.records.check(self.registry.records, await self.checkpoints.damage())
 
     def changed(self, entry: Entry, *story: str) -> None:
         """Add sentences to what `raykernels explain` shows, save the record, and wake whoever waits on the entry."""
@@ -95,7 +105,9 @@ class Kernels:
     def _assignment(self, entry: Entry) -> Assignment:
         record = entry.record
         info = replace(record.info, reason=None)
-        return Assignment(info, record.request, self.config, record.owner, record.incarnation, record.group)
+        return Assignment(
+            info, record.request, self.config, record.owner, record.incarnation, record.group, record.lineage
+        )
 
     async def update_actor(self, entry: Entry) -> None:
         if entry.actor:
@@ -130,6 +142,8 @@ class Kernels:
     def observe(self, entry: Entry, status: Status, *story: str) -> None:
         """Take the word of the kernel's present actor."""
         info = status.info
+        entry.record.is_closed |= status.is_closed
+        entry.record.lineage = status.lineage or entry.record.lineage
         if entry.phase == Phase.DEAD:
             if info.files_left != entry.record.info.files_left:  # an actor says that it is dead before it knows this
                 entry.record.update(files_left=info.files_left)
@@ -148,23 +162,27 @@ class Kernels:
     def add(self, record: Record, phase: Phase, quota: Quota) -> Entry:
         """Raises, and changes nothing, if the kernel's name is in use or its namespace is past its quota."""
         self.registry.add(record, quota)
-        previous = self.entries.get(record.id)
-        if previous and previous.actor:  # it was waiting for a client to read the last output
-            previous.actor.kill()
         entry = self.entries[record.id] = Entry(record, phase)
         return entry
 
     def admit(self, record: Record) -> None:
         """Start a new kernel, or a new incarnation of a dead one."""
         record.tell(time.time(), asked := f"Asked for {format_resources(record.request.resources)}.")
+        last = self.entries.get(record.id)
         entry = self.add(record, Phase.PENDING, self.config.quota(record.request))
         log.info("Kernel %s, named %s/%s: %s", record.id, record.info.namespace, record.info.name, asked)
         self.admitted_at = time.time()
-        entry.tasks.spawn(self._start(entry))
+        starting = entry.tasks.spawn(self._start(entry, last))
+        if last and (actor := last.actor):  # it was waiting for its last output and its last checkpoint to be read
+            starting.add_done_callback(lambda _: actor.kill())
 
-    async def _start(self, entry: Entry) -> None:
+    async def _start(self, entry: Entry, last: Entry | None) -> None:
         try:
             async with self.assigned(entry, entry.record.request, restoring=False) as assigned:
+                if last and last.actor and last.record.info.node_id != assigned.choice.node.id:
+                    doing = f"store the last checkpoint of the kernel {entry.id}"
+                    with logs.ignoring(doing, ActorDied, RayKernelsError, asyncio.TimeoutError):
+                        await limited(PUBLISH_WITHIN, last.actor.call(PublishCheckpoint()))
                 self.install(entry, assigned)
         except Exception as error:
             known = error if isinstance(error, RayKernelsError) else KernelDied(f"It could not start: {error!r}")
@@ -191,7 +209,8 @@ class Kernels:
         await self.placer.check_feasible(request)
         key = f"{entry.id}-{next(self._attempts)}"
         assignment = replace(self._assignment(entry), request=request)
-        assigned = await self.placer.assign(key, assignment, say, restoring=restoring)
+        home = entry.record.local_copy[0] if entry.record.local_copy and not entry.actor else None
+        assigned = await self.placer.assign(key, assignment, say, restoring=restoring, home=home)
         self.metrics.waits.observe(assigned.waited)
         try:
             yield assigned
@@ -208,10 +227,23 @@ class Kernels:
         assigned.installed = True
         self.placer.account(node.id, assigned.key, None)
         entry.record.group = assigned.choice.group
+        if entry.record.local_copy and entry.record.local_copy[0] != node.id:
+            self.remove_local_copy(entry.record)
+        entry.record.local_copy = node.id, assigned.status.info.scratch or ""
         self.follow(entry, assigned.actor)
         waited = f" after waiting {format_duration(assigned.waited)}" if assigned.waited > 0.5 else ""
         how = "" if assigned.status.info.reserved else ", on CPUs borrowed from batch work"
         self.observe(entry, assigned.status, f"Placed on {node.host} (node {node.id[:8]}){waited}{how}.")
+
+    def remove_local_copy(self, record: Record) -> None:
+        """Have the kernel's checkpoints deleted from the node that it has left, if that node is still there."""
+
+        async def remove(node_id: str, scratch: str) -> None:
+            await self.pool.ask_template(node_id, RemoveLocalCopy(scratch, record.id, node_id))
+
+        if record.local_copy and record.local_copy[0] in self.placer.capacity.nodes:
+            self.tasks.spawn(remove(*record.local_copy))
+        record.local_copy = None
 
     def follow(self, entry: Entry, actor: Handle) -> None:
         """Note the kernel's actor, and watch for its death."""
@@ -268,10 +300,13 @@ class Kernels:
         entry.lifecycle.enter(Phase.DEAD, reason)
         self.records.drop_snapshot(entry.id)
         self.metrics.deaths.inc()
+        self.tasks.spawn(self.checkpoints.tend(entry.id))
         self.changed(entry)
 
     async def end(self, entry: Entry, op: End) -> None:
         """End a kernel. A dead one's actor, which may be waiting for absent clients, is told to stop waiting."""
+        entry.record.is_closed |= op.closes
+        removes_its_own = entry.actor is not None and entry.phase != Phase.DEAD
         while actor := entry.actor:
             try:
                 await limited(20, actor.call(op))
@@ -287,6 +322,11 @@ class Kernels:
                 break
         asleep = entry.actor is None and entry.record.state == State.hibernated
         self.mark_dead(entry, op.reason)
+        if op.closes:
+            if not removes_its_own:
+                self.remove_local_copy(entry.record)
+            self.changed(entry)
+            await asyncio.wait([self.tasks.spawn(self.checkpoints.tend(entry.id))], timeout=ANSWER_WITHIN)
         try:
             await self.records.flush(entry.id)
         except InvalidRequest as error:

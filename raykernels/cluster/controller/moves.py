@@ -72,6 +72,15 @@ class Moves:
         """`resized` gives the new request from the old one, which may change while this waits for its turn."""
         return await entry.run(self._resize(entry, op, resized))
 
+    async def resize_dead(self, entry: Entry, new: Request) -> Report:
+        """Set the size that a kernel will have when it is revived, as after it has run out of memory."""
+        await self._kernels.placer.check_feasible(new)
+        if self._kernels.entries.get(entry.id) is not entry:
+            raise InvalidRequest("The kernel has just been revived. Try again.")
+        story = f"It will have {format_resources(new.resources)} when it is revived."
+        await self._kernels.amend(entry, story, resources=new.resources, label_selector=new.label_selector)
+        return Report()
+
     @contextlib.asynccontextmanager
     async def _changing(self, entry: Entry, phase: Phase, cause: str) -> AsyncIterator[Handle | None]:
         """Enter `phase`, and give the kernel's actor. Unless the block takes the kernel elsewhere, it goes back."""
@@ -138,7 +147,7 @@ class Moves:
                     )
                 kernels.registry.charge(record, record.request.resources, kernels.config.quota(record.request))
                 async with kernels.assigned(entry, record.request, restoring=True) as assigned:
-                    loaded = await self._restore(assigned)
+                    loaded = await self._restore(assigned, Load(is_waking=True))
                     # Release 0.1 stored a clause here, and not a sentence.
                     lost = f" {record.lost[0].upper()}{record.lost[1:].rstrip('.')}." if record.lost else ""
                     failed = reasons.not_loaded(loaded.skipped, loaded.doubts)
@@ -155,10 +164,10 @@ class Moves:
             kernels.records.drop_snapshot(entry.id)
 
     @staticmethod
-    async def _restore(assigned: Assigned) -> Report:
+    async def _restore(assigned: Assigned, op: Load) -> Report:
         """Load the snapshot on a second actor. A death there is not the kernel's, which is still where it was."""
         try:
-            return await assigned.actor.call(Load())
+            return await assigned.actor.call(op)
         except (ActorDied, KernelDied) as error:
             why = f"Its actor died: {error.reason}." if isinstance(error, ActorDied) else error
             raise RayKernelsError(
@@ -177,6 +186,7 @@ class Moves:
         record.wake(new, notice)
         kernels.install(entry, assigned)
         await take_over(kernels, entry, story, good=good)
+        kernels.tasks.spawn(kernels.checkpoints.tend(entry.id))
 
     async def _resize(self, entry: Entry, op: ResizeKernel, resized: Callable[[Request], Request]) -> Report:
         kernels, record = self._kernels, entry.record
@@ -250,7 +260,7 @@ class Moves:
             check_cancelled()
             kernels.enter(entry, Phase.MOVING, f"{host} has room for it")
             report = await self._freeze(entry, old, Freeze(op.force, resize=op.token))
-            loaded = await self._restore(assigned)
+            loaded = await self._restore(assigned, Load())
             if loaded.skipped and not op.force:
                 lost = reasons.variables(loaded.skipped)
                 raise StateLoss(

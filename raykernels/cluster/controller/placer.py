@@ -74,6 +74,7 @@ class _Waiter:
     answered: asyncio.Event = field(default_factory=asyncio.Event)
     refused: dict[str, float] = field(default_factory=dict)
     """Nodes where Ray has just refused what seemed free."""
+    home: str | None = None
 
 
 class Placer:
@@ -130,11 +131,16 @@ class Placer:
             self._poked.set()
 
     async def assign(
-        self, key: str, assignment: Assignment, say: Callable[[str], None], *, restoring: bool
+        self, key: str, assignment: Assignment, say: Callable[[str], None], *, restoring: bool, home: str | None
     ) -> Assigned:
-        """Wait for a node, and claim an actor on it. `say` is told again and again what for, and may raise."""
+        """Wait for a node, and claim an actor on it. `say` is told again and again what for, and may raise.
+
+        The node `home`, which has the kernel's checkpoints, is taken if it has room.
+        """
         request, began, crashes = assignment.request, time.time(), 0
-        waiter = _Waiter(Ticket(key, request.namespace, request.resources, request.label_selector, began), say)
+        waiter = _Waiter(
+            Ticket(key, request.namespace, request.resources, request.label_selector, began), say, home=home
+        )
         backoff = Backoff(f"take resources from batch work for {key}", RETRY_EVERY, 2 * RETRY_EVERY)
         while True:
             choice = await self._wait(waiter, request, began + request.timeout)
@@ -275,7 +281,11 @@ class Placer:
                 continue
             nodes = queue.open_to(ticket, fronts, self.capacity.nodes.values(), now)
             refused = {node_id for node_id, at in waiter.refused.items() if now < at + RETRY_EVERY}
-            choice = self._landed(ticket, nodes) or await self.room(nodes, ticket.kernel, ticket.want, refused)
+            at_home = [node for node in nodes if node.id == waiter.home and node.id not in refused]
+            has_room = capacity.best_free(at_home, ticket.kernel, ticket.want, {}, now)
+            choice = self._landed(ticket, nodes) or await self.room(
+                at_home if has_room else nodes, ticket.kernel, ticket.want, refused
+            )
             if choice and self._waiters.pop(ticket, None):
                 self.queue.remove(ticket)
                 self.capacity.account(choice.node.id, ticket.kernel, ticket.want, time.time())

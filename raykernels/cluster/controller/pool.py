@@ -17,7 +17,7 @@ from ...errors import InvalidRequest, RayKernelsError
 from ...net.retry import Backoff
 from ...net.rpc import ActorDied
 from ...net.tasks import TaskGroup
-from ...wire.calls import encode
+from ...wire.calls import Op, encode
 from ...wire.service import Configure, Expect, Join, Prepare, StandBy, WhereIsRelay
 from ..handles import BadRuntimeEnv, Handle
 from ..preemption_ops import MeasurePreemptible
@@ -150,6 +150,12 @@ class Pool:
             with logs.ignoring(f"tell {template.name} of a kernel on its way", ActorDied, RayKernelsError):
                 await template.call(Expect())
         return socket
+
+    async def ask_template(self, node_id: str, op: Op[None]) -> None:
+        """Have the actor of a node's plain template do something there. It is started if need be."""
+        await self.template(node_id, Environment())
+        template, _ = await self._nodes[node_id].templates[self.key(Environment())]
+        await template.call(op)
 
     def _preparation(self) -> Prepare:
         """Each spare holds a prewarmed kernel, so a template's own are for restarts and for what was not foreseen."""

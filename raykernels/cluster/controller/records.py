@@ -106,9 +106,10 @@ class Records:
             if found.get(part) != size
         }
 
-    def check(self, records: Mapping[str, Record]) -> Check | None:
+    def check(self, records: Mapping[str, Record], of_checkpoints: list[str]) -> Check | None:
         """The doctor's verdict on `state_dir`, if anything is or was wrong there."""
         failures = [self._write_problem] if self._write_problem else []
+        failures += of_checkpoints
         failures += [damage for kernel, damage in self.damaged.items() if kernel not in records]
         for record in records.values():
             if record.state == State.hibernated and (damage := self.snapshot_damage(record)):

@@ -80,6 +80,8 @@ def reconcile(record: Record | None, actor: str, status: Status) -> Record | Non
         actor=actor,
         group=assignment.group,
         story=record.story if record else [],
+        lineage=status.lineage,
+        local_copy=(status.info.node_id or "", status.info.scratch or ""),
     )
     if record is None or record.actor != actor:
         log.warning("The record of the kernel %s was rebuilt from its actor, %s.", rebuilt.id, actor)

@@ -12,6 +12,7 @@ from ...policy.lifecycle import ControllerPhase as Phase
 from ...policy.queue import Ticket
 from ...units import format_size
 from ...wire import service as ops
+from ...wire.checkpoints import Entry, Missing, OfferCheckpoint, StoredCheckpoints
 from ...wire.service import End, Room
 from .environments import environment_of
 from .kernels import Kernels
@@ -66,6 +67,14 @@ class Reports:
     async def hibernate(self, op: ops.HibernateIdle) -> Report:
         force = self._kernels.config.hibernation.force
         return await self._moves.hibernate(self._kernels.entries[op.id], force=force, if_idle=True)
+
+    @handler
+    async def offer_checkpoint(self, op: OfferCheckpoint) -> Missing:
+        return await self._kernels.checkpoints.offer(op.entry, op.failure)
+
+    @handler
+    async def stored_checkpoints(self, op: StoredCheckpoints) -> list[Entry]:
+        return await self._kernels.checkpoints.stored(op.kernel, op.name)
 
     @handler
     async def pressure(self, op: ops.Pressure) -> None:

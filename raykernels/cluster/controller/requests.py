@@ -61,11 +61,6 @@ class Requests:
             raise KernelNotFound(f"The cluster knows no kernel {kernel[:64]!r}. It may have been restarted since.")
         return entry
 
-    @staticmethod
-    def _check_namespace(namespace: str, principal: Principal) -> None:
-        if principal.namespace not in (None, namespace):
-            raise AccessDenied(f"This credential is for the namespace {principal.namespace!r}, not {namespace!r}.")
-
     @handler
     async def connect(self, op: Connect, principal: Principal) -> Connected:
         if op.request:
@@ -117,7 +112,7 @@ class Requests:
         config = self._kernels.config
         if grant is None:
             request = admission.resolve(replace(asked, grant=None), config)
-            return previous or request
+            return replace(previous, detached=previous.detached or asked.detached) if previous else request
         if sum(space == asked.namespace for space, _ in self._kernels.registry.living) >= config.users.max_kernels:
             raise QuotaExceeded(
                 f"The namespace {asked.namespace!r} may have {config.users.max_kernels} kernels, hibernated ones "
@@ -125,7 +120,9 @@ class Requests:
             )
         if previous:  # a credential user's is judged again, by today's config and credential
             resources = {**dict.fromkeys(credentials.resolve(asked, grant, config).resources, 0), **previous.resources}
-            asked = replace(asked, name=previous.name, detached=previous.detached, resources=resources)
+            detached = previous.detached or asked.detached
+            asked = replace(asked, name=previous.name, detached=detached, resources=resources)
+            asked = replace(asked, checkpoints=previous.checkpoints)
         return credentials.resolve(asked, grant, config)
 
     @handler
@@ -138,7 +135,7 @@ class Requests:
                 raise
 
     def _create(self, op: Connect, asked: Request, previous: Record | None, principal: Principal) -> None:
-        self._check_namespace(asked.namespace, principal)
+        principal.check_namespace(asked.namespace)
         if not re.fullmatch(r"[0-9a-f]{12,32}", op.id):
             raise InvalidRequest("A kernel's id must be 12 to 32 hexadecimal digits.")
         if op.owner and len(op.owner.client) > 64:
@@ -170,12 +167,14 @@ class Requests:
                 owner=owner.client if owner else None,
                 incarnation=op.incarnation,
                 story=story,
+                lineage=previous.lineage if previous else "",
+                local_copy=previous.local_copy if previous else None,
             )
         )
 
     @handler
     async def find(self, op: public.Find, principal: Principal) -> KernelInfo:
-        self._check_namespace(op.namespace, principal)
+        principal.check_namespace(op.namespace)
         return await self._kernels.describe(
             self._kernels.entries[self._kernels.registry.find(op.namespace, op.name).id]
         )
@@ -183,7 +182,7 @@ class Requests:
     @handler
     async def list_kernels(self, op: public.ListKernels, principal: Principal) -> list[KernelInfo]:
         namespace = op.namespace or principal.namespace
-        self._check_namespace(namespace or "", principal)
+        principal.check_namespace(namespace or "")
         entries = self._kernels.entries.values() if op.dead else self._kernels.living()
         chosen = [entry for entry in entries if namespace in (None, entry.record.info.namespace)]
         infos = await asyncio.gather(*map(self._kernels.describe, chosen))
@@ -209,7 +208,7 @@ class Requests:
             if len(self._stopped) > MAX_STOPPED:
                 del self._stopped[next(iter(self._stopped))]
         entry = self._entry(op.id, principal)
-        await self._kernels.end(entry, End(op.reason[:200]))
+        await self._kernels.end(entry, End(op.reason[:200], closes=not op.keeps_checkpoints))
         return entry.record.info
 
     @handler
@@ -219,7 +218,7 @@ class Requests:
             await self._end_ownerless(entry, "its owner exited")
 
     async def _end_ownerless(self, entry: Entry, reason: str) -> None:
-        await self._kernels.end(entry, End(reason, after_cells=entry.record.request.finish_cells))
+        await self._kernels.end(entry, End(reason, after_cells=entry.record.request.finish_cells, closes=True))
 
     @handler
     async def holder_exited(self, op: HolderExited, principal: Principal) -> None:
@@ -253,7 +252,10 @@ class Requests:
             grant = old.grant if principal.service else principal.grant
             return resized(old, op.resources, op.label_selector, grant, self._kernels.config)
 
-        return await self._moves.resize(self._entry(op.id, principal), op, resize)
+        entry = self._entry(op.id, principal)
+        if entry.phase == Phase.DEAD and not entry.record.is_closed:
+            return await self._moves.resize_dead(entry, resize(entry.record.request))
+        return await self._moves.resize(entry, op, resize)
 
     @handler
     async def cancel_resize(self, op: public.CancelResize, principal: Principal) -> None:

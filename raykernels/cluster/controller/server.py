@@ -19,8 +19,8 @@ class Server:
         moves = Moves(kernels)
         requests = Requests(kernels, moves)
         self.housekeeper = Housekeeper(kernels, moves)
-        self._for_clients = Dispatcher(requests)
-        self._for_actors = Dispatcher(requests, Reports(kernels, moves), self.housekeeper)
+        self._for_clients = Dispatcher(requests, kernels.checkpoints)
+        self._for_actors = Dispatcher(requests, kernels.checkpoints, Reports(kernels, moves), self.housekeeper)
 
     def add(self, handlers: object) -> None:
         """Answer further operations, for clients and actors alike."""
@@ -28,9 +28,11 @@ class Server:
         self._for_actors.add(handlers)
 
     async def start(self) -> None:
+        self.kernels.checkpoints.load()
         await recover(self.kernels)
         self.housekeeper.tend_pool()
         self.kernels.tasks.spawn(self.housekeeper.run())
+        self.kernels.tasks.spawn(self.kernels.checkpoints.keep_tending())
 
     async def answer(self, call: Call, principal: Principal) -> Return | Failure:
         return await (self._for_actors if principal.service else self._for_clients).answer(call, principal)

@@ -11,7 +11,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +55,7 @@ class Doctor:
         config: Callable[[], Config],
         autoscaling: Callable[[], bool],
         relay: Callable[[], str | None] = lambda: None,
-        check_state: Callable[[], Check | None] = lambda: None,
+        check_state: Callable[[], Awaitable[Check | None]] | None = None,
     ) -> None:
         """`relay` gives the `host:port` that kernel actors dial, and `check_state` what is wrong in state_dir."""
         self._check_state = check_state
@@ -84,7 +84,7 @@ class Doctor:
                 Check("scratch", *health.judge_scratch(nodes, self._autoscaling())),
                 Check("isolation", *health.judge_isolation(nodes, config.isolation)),
             ]
-        if state := self._check_state():
+        if self._check_state and (state := await self._check_state()):
             checks.append(state)
         address = await asyncio.to_thread(store.dashboard_address)
         dashboard = address and f"http://{address}"

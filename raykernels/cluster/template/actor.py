@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import os
+from pathlib import Path
 
+from ...checkpoints.local import LocalCopy
 from ...net.rpc import Dispatcher, handler
 from ...node import environment
 from ...node.spawn.template import Template
+from ...wire.checkpoints import RemoveLocalCopy
 from ...wire.service import Expect, Prepare
 from ..actors import Served
 
@@ -35,6 +38,10 @@ class TemplateActor(Served):
                 )
             self._template.keep_ahead(op.prewarm_count)
             return self._template.socket
+
+    @handler
+    async def remove_checkpoints(self, op: RemoveLocalCopy) -> None:
+        await asyncio.to_thread(LocalCopy(Path(op.scratch), op.kernel, op.node_id).remove)
 
     @handler
     async def expect(self, op: Expect) -> None:

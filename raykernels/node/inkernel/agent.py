@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ...errors import RayKernelsError
-from . import outside
+from . import checkpoints, outside
 from .baseline import Baseline
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ class _Agent:
     def __init__(self, kernel: Any) -> None:
         self._kernel = kernel
         self._baseline = Baseline.now()
+        self._checkpoints = checkpoints.current = checkpoints.Checkpoints(kernel, self._baseline)
 
     def answer(self, stream: Any, ident: Any, message: Content) -> None:
         content = dict(message["content"])
@@ -50,11 +51,18 @@ class _Agent:
                 from .. import snapshot
 
                 return functools.partial(getattr(snapshot, name), self._kernel.shell, self._baseline)
+            case "save_checkpoint":
+                return self._checkpoints.save
+            case "load_checkpoint":
+                return self._checkpoints.load
+            case "wait_for_checkpoints":
+                return self._checkpoints.wait
             case "gpu_used":
                 from .running import gpu_used
 
                 return lambda: {"used": gpu_used()}
             case "push":
+                self._checkpoints.note_change()
                 return functools.partial(self._transfers.push, buffers)
             case "pull" | "piece" | "drop":
                 return getattr(self._transfers, name)

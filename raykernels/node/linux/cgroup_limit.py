@@ -72,7 +72,7 @@ class CgroupLimit:
     def __init__(self, name: str) -> None:
         self._name = name
         self._groups: dict[str, Path] = {}
-        self._shared = 0
+        self._shared = self._kills = 0
         self.limits = Limits()
 
     @property
@@ -107,14 +107,15 @@ class CgroupLimit:
                 file.write_text(str(most) if self.limits.limit else unlimited)
 
     def tripped(self) -> int:
-        """Return the bytes in use when the cgroup killed a process, else 0. Call it often: it also moves the limit.
+        """Return the bytes in use if the cgroup has killed since the last call, else 0. This also moves the limit.
 
         A cgroup counts shared memory, which the kernel's limit does not, so it is raised by as much.
         """
         if not self.active or not self.limits.limit:
             return 0
         folder = self._groups["memory"]
-        if _numbers(folder, "memory.oom_control", "memory.events").get("oom_kill"):
+        if (kills := _numbers(folder, "memory.oom_control", "memory.events").get("oom_kill", 0)) > self._kills:
+            self._kills = kills
             peak = max(_numbers(folder, "memory.max_usage_in_bytes", "memory.peak").values(), default=0)
             used = (peak or self.limits.limit + self.limits.margin) - self.limits.frees_shared * self._shared
             return used if used > self.limits.limit else 0
@@ -126,6 +127,7 @@ class CgroupLimit:
         return 0
 
     def close(self) -> None:
+        self._kills = 0
         while self._groups:
             with contextlib.suppress(OSError):
                 self._groups.popitem()[1].rmdir()

@@ -134,6 +134,14 @@ class Family:
         return list(self._pids)
 
 
+def kill(descendants: Iterable[int]) -> None:
+    """Kill processes that have just been found below a nanny."""
+    for pid in descendants:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            if pid > 1:
+                os.kill(pid, signal.SIGKILL)
+
+
 def kill_children(spare: Collection[int] = ()) -> None:
     """Kill our children except those in `spare`, and then the orphans that they leave us.
 

@@ -10,7 +10,7 @@ import time
 import psutil
 
 from ...model import Usage
-from .children import Family, read_proc
+from .children import Family, checkpoint_writers, kill, read_proc
 
 _TICKS, _PAGE = os.sysconf("SC_CLK_TCK"), os.sysconf("SC_PAGE_SIZE")
 
@@ -27,11 +27,15 @@ def _use_of(pid: int) -> tuple[float, int]:
 
 
 class Meter:
-    """Measures everything below a nanny. Mapped files and shared memory, the object store's too, do not count."""
+    """Measures everything below a nanny. Mapped files and shared memory, the object store's too, do not count.
+
+    `usage` leaves out the processes that write checkpoints, which are our work and not the user's.
+    """
 
     def __init__(self, nanny: int) -> None:
         self._family = Family(nanny)
         self._pids: list[int] = []
+        self._writers: set[int] = set()
         self._cpu: tuple[float, float] | None = None
         self.usage = Usage()
         self.since = 0.0
@@ -41,7 +45,8 @@ class Meter:
         self._pids = self._family.pids()[1:]
         seconds = 0.0
         memory = 0
-        for pid in self._pids:
+        self._writers = checkpoint_writers(self._pids) if len(self._pids) > 1 else set()
+        for pid in set(self._pids) - self._writers:
             with contextlib.suppress(OSError, ValueError, psutil.Error):
                 its_seconds, its_memory = _use_of(pid)
                 seconds = seconds + its_seconds
@@ -56,8 +61,15 @@ class Meter:
         self.usage = Usage(round(cpu, 2), memory)
         return self.usage
 
+    @property
+    def has_writers(self) -> bool:
+        return bool(self._writers)
+
+    def kill_writers(self) -> None:
+        kill(checkpoint_writers(self._family.pids()[1:]))
+
     def exact_memory(self) -> int:
-        """Return the memory in use, counting once the pages that forked processes share. It is slower than `read`."""
+        """Return the memory in use, counting once the pages that forks share, and with the writers of checkpoints."""
         total = 0
         for pid in self._pids:
             with contextlib.suppress(OSError), open(f"/proc/{pid}/smaps_rollup") as file:

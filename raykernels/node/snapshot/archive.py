@@ -6,6 +6,8 @@
     the index: a pickle of plain data, with the CRC-32 of the pickles and of each buffer
     the index's CRC-32, in four bytes, and its offset, in eight
 
+In a checkpoint the large buffers are not in this file. They are chunks in a folder, which the index names.
+
 Version 1 has no checksums and no references, and its first pickle is the namespace of `__main__`.
 """
 
@@ -14,15 +16,16 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
+import pathlib
 import pickle
 import sys
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, BinaryIO, Literal, NamedTuple
 
 from ...errors import RayKernelsError
 from ..inkernel.transfer import PYTHON, explain
-from . import lost
+from . import chunked, lost
 from .changes import Change
 from .graph import Path, Reader
 from .lost import Holdings, Lost, Salvager
@@ -32,6 +35,7 @@ HEADER = f"raykernels snapshot {VERSION} python {PYTHON}\n".encode()
 _HEADER_1 = f"raykernels snapshot 1 python {PYTHON}\n".encode()
 _ALIGNMENT = 64
 _PIECE = 2**20
+_DAMAGED = "its data in the snapshot is damaged"
 
 Kind = Literal["variable", "change", "optional change", "extra"]
 """An extra is a cell's result, or what a startup file defined. It is kept only if it can be."""
@@ -52,12 +56,8 @@ class Index(NamedTuple):
     """The size and the checksum of the pickles."""
     buffers: list[tuple[int, int, int | None]] = []
     """The offset, the size and the checksum of each."""
-
-
-class _Buffer(bytearray):
-    """Memory that a snapshot was read into. The next snapshot must not take it for a user's `bytearray`."""
-
-    __slots__ = ()
+    chunks: list[list[str]] = []
+    """The chunks of each buffer of a checkpoint."""
 
 
 def finish(file: BinaryIO, buffers: Iterable[memoryview], index: Index) -> None:
@@ -84,10 +84,15 @@ def _checksum(file: BinaryIO, size: int) -> int:
 
 
 class Archive:
-    """A snapshot, opened for reading. Opening it checks all but the buffers, and changes nothing."""
+    """A snapshot, opened for reading. Opening it checks all but the buffers, and changes nothing.
 
-    def __init__(self, file: BinaryIO) -> None:
+    A checkpoint's chunks are in `folder`, which by default is the file's. They are whole, except the `damaged` ones.
+    """
+
+    def __init__(self, file: BinaryIO, folder: pathlib.Path | None = None, damaged: Collection[str] = ()) -> None:
         self._file = file
+        self._folder = folder or pathlib.Path(file.name).parent
+        self._damaged = set(damaged)
         header = file.readline(100)
         if header not in (HEADER, _HEADER_1):
             raise RayKernelsError(
@@ -126,6 +131,10 @@ class Archive:
         A `trial` is told each name in turn. In a trial the buffers are mapped, and take no memory.
         """
         buffers = self._map_buffers() if trial else self._read_buffers()
+        buffers += [
+            chunked.load_buffer(self._folder, chunks) if self._damaged.isdisjoint(chunks) else Lost(_DAMAGED)
+            for chunks in self.index.chunks
+        ]
         references = _resolve(shell, self.index.paths)
         failures: dict[str, str] = {}
         entries = None
@@ -205,11 +214,11 @@ class Archive:
     def _read_buffers(self) -> list[Any]:
         buffers: list[Any] = []
         for offset, size, checksum in self.index.buffers:
-            buffer = _Buffer(size)
+            buffer = chunked.Buffer(size)
             self._file.seek(offset)
             self._file.readinto(buffer)  # type: ignore[attr-defined]
             is_sound = checksum in (None, zlib.crc32(buffer))
-            buffers.append(buffer if is_sound else Lost("its data in the snapshot is damaged"))
+            buffers.append(buffer if is_sound else Lost(_DAMAGED))
         return buffers
 
 

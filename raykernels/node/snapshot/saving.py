@@ -9,7 +9,8 @@ import re
 import sys
 import tempfile
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, BinaryIO
 
 from ...errors import RayKernelsError
@@ -18,12 +19,13 @@ from ..inkernel.transfer import explain
 from . import archive, lost, settings
 from .archive import Index, Kind
 from .changes import Comparison
+from .chunked import Writer
 from .graph import Reader, without_collection
 from .lost import Holdings, Lost
 from .origins import Origins
 from .pickler import Pickler, TooLarge
 from .reducers import arrays, databases
-from .reducers.base import context
+from .reducers.base import Refused, context
 from .trial import Trial
 
 _OWN = re.compile(r"__(name|doc|package|loader|spec|builtins?|warningregistry)__")
@@ -35,8 +37,12 @@ _DEEPEST = 12_000  # calls of the pickler, which fit in the usual stack of 8 MiB
 class Saving:
     """One attempt to save a kernel. It fills `skipped` and `doubts`, and leaves the kernel as it was."""
 
-    def __init__(self, shell: Any, around: dict[str, Any], max_size: int | None, force: bool) -> None:
+    def __init__(
+        self, shell: Any, around: dict[str, Any], max_size: int | None, force: bool, cache: Path | None = None
+    ) -> None:
         self._shell = shell
+        self._cache = cache
+        self._on_entry: Callable[[str], object] = str
         self._around = around
         self._max_size = max_size
         self._force = force
@@ -53,26 +59,50 @@ class Saving:
     def saved(self) -> list[str]:
         return sorted(name for name, kind in self._kinds.items() if kind == "variable" and name not in self.skipped)
 
-    def write(self, path: str) -> int | None:
-        """Returns the snapshot's size, or None if something would be lost and that is not forced."""
-        trial = Trial(self._around)
+    def write(self, path: str, chunks: Writer | None = None) -> int | str | None:
+        """Write the snapshot to the file `path`, or else as `chunks`, and check that it loads.
+
+        Returns the file's size or the name of the chunks' index, or None if something would be lost and that is not
+        forced.
+        """
+        trial = self._start_trial()
         try:
             comparison = self._look(trial)
             while True:
                 with _draft(path) as (file, draft), without_collection():
-                    self._dump(file, comparison)
+                    self._dump(file, comparison, chunks)
                     failures, is_fatal = trial.load(draft)
                     self._note_load_failures(failures, is_fatal)
                     if not is_fatal:
                         if self.skipped and not self._force:
                             return None
+                        if chunks:
+                            return chunks.finish(file)
                         os.fsync(file.fileno())
                         os.replace(draft, path)
                         return file.tell()
                 trial.close()
-                trial = Trial(self._around)
+                trial = self._start_trial()
         finally:
             trial.close()
+
+    def write_unchecked(self, chunks: Writer, left_out: dict[str, str], on_entry: Callable[[str], None]) -> str:
+        """Write all that can be saved but `left_out`, as a fork of the kernel does. Returns the name of the index.
+
+        `on_entry` is told the name of each entry before it is pickled, and an empty name after it.
+        """
+        with contextlib.closing(self._start_trial()) as trial:
+            comparison = self._look(trial)
+        for name in left_out.keys() & self._entries.keys():
+            self._note(name, left_out[name])
+            del self._entries[name], self._kinds[name]
+        self._on_entry = on_entry
+        with _draft(str(chunks.folder / "pickles")) as (file, _), without_collection():
+            self._dump(file, comparison, chunks)
+            return chunks.finish(file)
+
+    def _start_trial(self) -> Trial:
+        return Trial(self._around, cache=self._cache)
 
     def _look(self, trial: Trial) -> Comparison:
         """Compare the kernel with a fresh one, and gather the entries."""
@@ -104,7 +134,7 @@ class Saving:
         self._entries |= entries
         self._kinds |= dict.fromkeys(entries, kind)
 
-    def _dump(self, file: BinaryIO, comparison: Comparison) -> None:
+    def _dump(self, file: BinaryIO, comparison: Comparison, chunks: Writer | None) -> None:
         """Write the entries, and again without some of them until all that are left go through."""
         while True:
             file.seek(0)
@@ -121,7 +151,11 @@ class Saving:
                     failures[name] = self._drop(name, reason)
             if not arrays.find_overlaps() and not failures:
                 break
-        archive.finish(file, pickler.buffers, Index(self._kinds, self._around, pickler.paths()))
+        index = Index(self._kinds, self._around, pickler.paths())
+        if chunks:
+            archive.finish(file, [], index._replace(chunks=chunks.add_buffers(pickler.buffers)))
+        else:
+            archive.finish(file, pickler.buffers, index)
 
     def _is_lost_itself(self, name: str, pickler: Pickler) -> bool:
         key = id(self._entries[name])
@@ -138,19 +172,23 @@ class Saving:
         with _deep_recursion():
             for name, value in self._entries.items():
                 known = len(pickler.refused)
+                self._on_entry(name)
                 try:
                     pickler.dump(value)
                 except OSError:
                     raise
                 except (Exception, SystemExit) as error:
                     failures[name] = (
-                        str(error) if isinstance(error, TooLarge) else f"it cannot be pickled ({explain(error)})"
+                        str(error)
+                        if isinstance(error, TooLarge | Refused)
+                        else f"it cannot be pickled ({explain(error)})"
                     )
                     # A pickler remembers objects that it did not finish.
                     pickler = Pickler(id, comparison, self._max_size, self._reserved)
                 else:
                     if len(pickler.refused) > known:
                         refusals += [(name, *refusal) for refusal in list(pickler.refused.values())[known:]]
+        self._on_entry("")
         return pickler, failures, refusals
 
     def _holders(self, refusals: list[tuple[str, Any, str]], comparison: Comparison) -> dict[str, str]:
@@ -231,5 +269,6 @@ def _draft(path: str) -> Iterator[tuple[BinaryIO, str]]:
                 os.unlink(draft)
     except OSError as error:
         raise RayKernelsError(
-            f"The snapshot could not be written to {path}: {error.strerror or error}. The kernel is as it was."
+            f"The snapshot could not be written to {os.path.dirname(path)}: {error.strerror or error}. "
+            "The kernel is as it was."
         ) from None

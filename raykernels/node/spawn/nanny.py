@@ -12,6 +12,7 @@ import shutil
 import signal
 import socket
 import sys
+import time
 import uuid
 from collections.abc import Callable
 from pathlib import Path
@@ -34,6 +35,8 @@ from ..sandbox.box import Box
 OUTPUT_TAIL = 2000
 MAX_ANSWER = 32768
 CGROUP_TICK = 0.25
+WRITERS_END_WITHIN = 15
+"""For how many seconds a crash is not reported, while the checkpoint of the cell before it is still being written."""
 
 
 class Nanny:
@@ -48,6 +51,8 @@ class Nanny:
         self._sockets = [self._output]
         self._output_tail = b""
         self._pid = 0
+        self._used_at_kill = 0
+        """The memory in use when the cgroup killed a process that may have been writing a checkpoint."""
         (home / "tmp").mkdir()
 
     def run(self, template: socket.socket) -> None:
@@ -192,7 +197,7 @@ class Nanny:
         watched += [dialer] if dialer else []
         while True:
             readable = select.select(watched, [], [], CGROUP_TICK if self.cgroup_limit.active else None)[0]
-            if used := self.cgroup_limit.tripped():
+            if (used := self.cgroup_limit.tripped()) and not self._blame_writers(used):
                 children.kill_children()
                 return Exited(-signal.SIGKILL, "", used, self.cgroup_limit.limits.limit)
             if self._box and dialer in readable:
@@ -211,8 +216,7 @@ class Nanny:
                 if self._signals.terminated():
                     return None
                 if (code := children.reap().get(self._pid)) is not None:
-                    children.kill_children()
-                    return Exited(code, self._output_tail.decode(errors="replace"))
+                    return self._after_exit(code)
             if self._actor in readable:
                 order = protocol.receive(self._actor)
                 if isinstance(order, Limits):
@@ -221,6 +225,28 @@ class Nanny:
                     return order
                 elif self._pid > 1:
                     os.killpg(self._pid, signal.SIGINT)
+
+    def _blame_writers(self, used: int) -> bool:
+        """End the writers of checkpoints, which the cgroup kills first. Returns whether there were any."""
+        writers = children.checkpoint_writers(children.descendants_of(os.getpid()))
+        children.kill(writers)
+        self._used_at_kill = used
+        return bool(writers)
+
+    def _after_exit(self, code: int) -> Exited:
+        """End all that the kernel has left. After a crash, the writers of checkpoints may finish first."""
+        deadline = time.monotonic() + WRITERS_END_WITHIN * bool(code)
+        while time.monotonic() < deadline and (
+            writers := children.checkpoint_writers(children.children_of(os.getpid()))
+        ):
+            children.kill_children(spare=writers)
+            if select.select([self._actor], [], [], 0.01)[0] and protocol.receive(self._actor) is None:
+                break
+            children.reap()
+        children.kill_children()
+        if code == -signal.SIGKILL and (used := self.cgroup_limit.tripped() or self._used_at_kill):
+            return Exited(code, "", used, self.cgroup_limit.limits.limit)
+        return Exited(code, self._output_tail.decode(errors="replace"))
 
 
 def _answer(pipe: socket.socket) -> Line | None:

@@ -122,6 +122,9 @@ class Cells:
         self._clients.tell_ended(event, self.draw_line() if line is None else line)
         self.changes.notify()
 
+    def forget_subshells(self) -> None:
+        self._subshells.clear()
+
     def from_client(self, channel: Channel, client: str, message: Message) -> None:
         header = jupyter.header_of(message[HEADER])
         if header.msg_type in _ACTIVITY:

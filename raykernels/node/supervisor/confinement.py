@@ -15,6 +15,7 @@ import psutil
 from msgspec.structs import replace
 
 from ... import logs, paths
+from ...checkpoints import local, retention
 from ...errors import InvalidRequest, IsolationUnavailable
 from ...net.tasks import TaskGroup
 from ...policy.admission import profile_of
@@ -170,7 +171,15 @@ class Confinement:
 
     async def _measure_disk(self, home: str) -> None:
         began, most = time.monotonic(), self._assignment().config.sandbox.scratch
-        stored = await asyncio.to_thread(disk.used, self.scratch, Path(home))
+        quota = retention.quota(self._assignment().request, self._assignment().config)
+
+        def measure() -> int:
+            """Checkpoints have their own quota. The larger of two readings counts, since they change meanwhile."""
+            before = disk.used(self.scratch / local.FOLDER)
+            total = disk.used(self.scratch, Path(home))
+            return total - min(max(before, disk.used(self.scratch / local.FOLDER)), quota)
+
+        stored = await asyncio.to_thread(measure)
         self._measure_at = time.monotonic() + max(1, 20 * (time.monotonic() - began))
         # One that finds its scratch too full may run, for how else would it delete anything.
         self._least_stored = min(stored, self._least_stored or stored)

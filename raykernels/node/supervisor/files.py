@@ -55,14 +55,14 @@ class KernelFiles:
             return launch
         return replace(launch, cwd=str(self._scratch / launch.place))
 
-    async def select(self, max_size: int) -> dict[str, str]:
+    async def select(self, max_size: int, *, only_temporary: bool = False) -> dict[str, str]:
         """Choose the files that move with the kernel. Return those that there is no room for, with the reason."""
 
         def choose() -> None:
             held: set[str] = set()
             with logs.ignoring("list the kernel's open files", psutil.Error):
                 held = {file.path for file in psutil.Process(self._ready.pid).open_files()}
-            self._selection = self._carrier.select(self._tmp, max_size, held)
+            self._selection = self._carrier.select(self._tmp, max_size, held, only_temporary=only_temporary)
 
         await asyncio.to_thread(choose)
         return self._selection.skipped

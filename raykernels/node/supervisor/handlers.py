@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
 from collections.abc import Awaitable, Callable
 
 from ...errors import AccessDenied, InvalidRequest, RayKernelsError
-from ...model import KernelInfo
+from ...model import Checkpoint, KernelInfo, Report
 from ...net.rpc import handler
+from ...net.tasks import outcome
+from ...policy import reasons
 from ...policy.admission import resized
 from ...units import format_resources
-from ...wire import ops
+from ...wire import checkpoints, ops
 from ...wire.health import Diagnose, Diagnosis, ProbeShm, ShmReport
 from ...wire.ops import Cell, Describe, History, Launch, Restart
 from ...wire.packages import Installed
 from ...wire.service import CanResizeHere, CheckResize, End, Park, ResizeHere, Status, Update, Waiting
+from . import saving
 from .supervisor import Supervisor
 
 
@@ -63,6 +67,15 @@ class ForController(_Handlers):
         return done
 
     @handler
+    async def local_checkpoints(self, op: checkpoints.LocalCheckpoints) -> list[Checkpoint]:
+        return self._supervisor.checkpoints.on_node()
+
+    @handler
+    async def publish_checkpoint(self, op: checkpoints.PublishCheckpoint) -> None:
+        ours = self._supervisor.checkpoints
+        await (ours.publish(ours.local_entry(op.id)) if op.id else ours.publish_newest())
+
+    @handler
     async def waiting(self, op: Waiting) -> None:
         self._supervisor.resizing.explain(op.token, op.reason)
 
@@ -74,6 +87,7 @@ class ForController(_Handlers):
             await supervisor.changes.until(lambda: not cells.busy and not cells.waiting)
             supervisor.begin_ending(op.reason, expected=True)
 
+        supervisor.is_closed |= op.closes
         if supervisor.assignment.owner and op.after_cells:
             supervisor.clients.forget(supervisor.assignment.owner)
         if op.after_cells and (cells.busy or cells.waiting) and supervisor.process:
@@ -101,6 +115,26 @@ class ForClients(_Handlers):
     @handler
     async def restart(self, op: Restart) -> KernelInfo:
         return await self._supervisor.restart(op.launch)
+
+    @handler
+    async def save_checkpoint(self, op: checkpoints.SaveCheckpoint) -> Checkpoint:
+        return await outcome(saving.begin_checkpoint(self._supervisor, op), self._supervisor.died)
+
+    @handler
+    async def restore_checkpoint(self, op: checkpoints.RestoreCheckpoint) -> Report:
+        supervisor = self._supervisor
+        saving.check_has_variables(supervisor)
+
+        async def restore() -> Report:
+            if op.checkpoint is None and supervisor.process:
+                await saving.ask(supervisor.process, "finish its checkpoints", {"op": "wait_for_checkpoints"})
+            return (await supervisor.restorer.go_back(await supervisor.restorer.candidates(op.checkpoint)))[1]
+
+        return await outcome(supervisor.between_cells(restore), supervisor.died)
+
+    @handler
+    async def last_restore(self, op: checkpoints.LastRestore) -> Report:
+        return self._supervisor.restorer.report
 
     @handler
     async def list_packages(self, op: ops.ListPackages) -> Installed:
@@ -142,6 +176,7 @@ class ForKernel(_Handlers):
 
     @handler
     async def stop(self, op: ops.Stop) -> None:
+        self._supervisor.is_closed = True
         self._after_cell(functools.partial(self._supervisor.end, "it stopped itself", expected=True))
 
     @handler
@@ -157,6 +192,45 @@ class ForKernel(_Handlers):
                 )
 
         self._after_cell(hibernate)
+
+    @handler
+    async def list_checkpoints(self, op: checkpoints.ListCheckpoints) -> list[Checkpoint]:
+        supervisor = self._supervisor
+        return await supervisor.controller.call(
+            checkpoints.ListCheckpoints(supervisor.request.namespace, supervisor.id)
+        )
+
+    @handler
+    async def checkpoint_after_cell(self, op: checkpoints.AfterCell) -> list[str]:
+        supervisor, restorer = self._supervisor, self._supervisor.restorer
+
+        async def saved(task: asyncio.Task[Checkpoint]) -> None:
+            try:
+                checkpoint = await task
+            except RayKernelsError as error:
+                return supervisor.clients.notice(f"No checkpoint was saved. {reasons.as_flags(str(error))}")
+            lost = reasons.shortfalls(checkpoint.skipped, checkpoint.doubts)
+            supervisor.clients.notice(f"Saved the checkpoint {checkpoint.name or checkpoint.id}.{lost}", good=not lost)
+
+        async def go_back() -> None:
+            try:
+                entry, report = await restorer.go_back(entries)
+            except RayKernelsError as error:
+                if not supervisor.cells.refuse_next(("NotRestored", f"{error} This cell did not run.")):
+                    supervisor.clients.notice(str(error))
+            else:
+                text = reasons.went_back(entry.checkpoint if entry else None, report)
+                supervisor.clients.notice(text, good=not report.skipped and not report.doubts)
+
+        if op.save:
+            supervisor.tasks.spawn(saved(saving.begin_checkpoint(supervisor, op.save)))
+        else:
+            if op.restore:
+                entries = await restorer.candidates(op.restore.checkpoint)
+            else:
+                entries = await restorer.plan_undo(op.undo or (), force=op.force)
+            supervisor.between_cells(go_back)
+        return supervisor.cells.recall()
 
     def _after_cell(self, then: Callable[[], Awaitable[object]]) -> None:
         async def wait_and_act() -> None:

@@ -1,7 +1,7 @@
 """A kernel leaving its actor, and arriving at the next: how it hibernates, wakes and moves.
 
-Its snapshot has four parts: how it was launched, its variables, the files that it made, and the state of its clients'
-links. They go to the head over the relay and not through Ray, since they may hold secrets.
+Its variables go into a checkpoint. Its snapshot has the rest: how it was launched, the files that it made, and the
+state of its clients' links. Those go to the head over the relay and not through Ray, since they may hold secrets.
 """
 
 from __future__ import annotations
@@ -20,18 +20,20 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ... import logs
-from ...errors import InvalidRequest, KernelDied, RayKernelsError, StateLoss
+from ...errors import InvalidRequest, KernelDied, StateLoss
 from ...model import Report
 from ...net import blobs
 from ...net.rpc import handler
 from ...net.tasks import R, outcome
 from ...policy import reasons
 from ...policy.lifecycle import SupervisorPhase as Phase
-from ...wire.calls import ProtocolError, decode, encode_lossy, sendable
+from ...wire.calls import ProtocolError, decode, encode_lossy
+from ...wire.checkpoints import Entry
 from ...wire.history import History
 from ...wire.ops import BlobSize, Cell, Launch, Notice
 from ...wire.packages import Frozen
 from ...wire.service import Freeze, HandOver, Load, Restore, Retire, Status, TakeOver, Thaw
+from . import saving
 from .supervisor import OVER, Supervisor
 
 log = logging.getLogger(__name__)
@@ -45,13 +47,11 @@ class _LaunchPart(Struct, frozen=True):
     scratch: str
     history: list[Cell]
     has_variables: bool
-    version: int = 1
+    """Whether the snapshot has a part with the variables, as one of release 0.1 does."""
+    version: int = 2
     has_files: bool = False
     packages: Frozen | None = None
-
-
-def _refusal(skipped: dict[str, str]) -> StateLoss:
-    return StateLoss(f"This would lose {reasons.variables(skipped)}. {reasons.DELETE_OR_FORCE}", skipped)
+    checkpoint: Entry | None = None
 
 
 class Handover:
@@ -80,72 +80,54 @@ class Handover:
         supervisor, cells = self._supervisor, self._supervisor.cells
         if op.if_idle and supervisor.idle_since is None:
             raise InvalidRequest(_IN_USE)
-        while supervisor.phase != Phase.FINISHING or cells.busy:  # a restart takes it back to RUNNING
+        while (
+            supervisor.phase != Phase.FINISHING or cells.busy or supervisor.holds
+        ):  # a restart takes it back to RUNNING
             await supervisor.changes.until(lambda: supervisor.phase not in (Phase.STARTING, Phase.RESTARTING))
             if supervisor.phase != Phase.RUNNING:
                 raise InvalidRequest(f"The kernel cannot be saved now: {supervisor.phase.value}. Try again.")
             supervisor.enter(Phase.FINISHING, "it is to hibernate or move")
             if not await cells.changes.until(
-                lambda: not cells.busy or supervisor.phase != Phase.FINISHING, CELL_WITHIN
+                lambda: not (cells.busy or supervisor.holds) or supervisor.phase != Phase.FINISHING, CELL_WITHIN
             ):
                 raise InvalidRequest("A cell is still running. Wait for it, or interrupt it.")
         if (resize := supervisor.resizing.pending) and resize.token != op.resize:
             raise InvalidRequest("The kernel is resizing itself. Try again when it has done so.")
         supervisor.enter(Phase.SAVING, "no cell is running")
-        report = await self._save(op.force, op.if_idle)
+        report, entry = await self._save(op.force, op.if_idle)
         assert supervisor.launch
         scratch = str(supervisor.host.scratch)
-        part = _LaunchPart(supervisor.launch, scratch, cells.history.cells(), report.size > 0, has_files=True)
+        part = _LaunchPart(supervisor.launch, scratch, cells.history.cells(), False, has_files=True, checkpoint=entry)
         if supervisor.process and not supervisor.request.kernel_name:
             upload = functools.partial(supervisor.clients.upload, self._blob("wheels"))
             part = replace(part, packages=await supervisor.host.packages.freeze(supervisor.process, upload))
         await supervisor.clients.upload(self._blob("launch"), io.BytesIO(encode_lossy(part)))
         return report
 
-    async def _save(self, force: bool, is_unasked: bool) -> Report:
+    async def _save(self, force: bool, is_unasked: bool) -> tuple[Report, Entry | None]:
         """Store the variables, and then the files: saving a variable may flush its file."""
         supervisor, files = self._supervisor, self._supervisor.host.files
         max_size = int(supervisor.assignment.config.hibernation.max_files_size)
         try:
-            report = await self._save_variables(force)
+            report, entry = await self._save_variables(force)
         except StateLoss as error:
-            raise _refusal(error.skipped | await files.select(max_size)) from None
+            raise saving.refusal(error.skipped | await files.select(max_size)) from None
         if (left := await files.select(max_size)) and not force:
-            raise _refusal(left)
+            raise saving.refusal(left)
         if report.doubts and is_unasked and not force:
             raise StateLoss(reasons.variables(report.doubts, most=5))
+        entry = entry and await supervisor.checkpoints.publish(entry)
         await files.save(functools.partial(supervisor.clients.upload, self._blob("files")))
         supervisor.report()  # which says whether files are left that no client has
-        return replace(report, skipped=report.skipped | left)
+        return replace(report, skipped=report.skipped | left), entry
 
-    async def _save_variables(self, force: bool) -> Report:
-        supervisor = self._supervisor
-        assert supervisor.process
-        if kind := supervisor.request.kernel_name:
-            answer = {"written": False, "skipped": {"everything": f"a {kind} kernel cannot save"}}
-            if force:
-                return msgspec.convert(answer, Report)
-        else:
-            path = f"{supervisor.process.ready.folder}/variables"
-            most = int(supervisor.assignment.config.hibernation.max_size)
-            answer = await self._ask({"op": "save", "path": path, "max_size": most, "force": force})
-        report = msgspec.convert(answer, Report)
-        if not answer["written"]:
-            raise _refusal(report.skipped)
-        # The kernel could have put a link or a pipe there.
-        with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
-            os.unlink(path)
-            if os.fstat(file.fileno()).st_size > most + 2**20:
-                raise InvalidRequest("The saved variables are larger than the cluster's hibernation.max_size.")
-            await supervisor.clients.upload(self._blob("variables"), file)
-        return report
-
-    async def _ask(self, request: dict[str, object]) -> dict[str, object]:
-        assert self._supervisor.process
-        answer: dict[str, object] = sendable(await self._supervisor.process.ask("raykernels_request", request))
-        if answer.get("status") != "ok":
-            raise RayKernelsError(f"The kernel could not {request['op']} its variables: {answer.get('evalue')}")
-        return answer
+    async def _save_variables(self, force: bool) -> tuple[Report, Entry | None]:
+        if not (kind := self._supervisor.request.kernel_name):
+            return await saving.write(self._supervisor, force)
+        report = Report(skipped={"everything": f"a {kind} kernel cannot save"})
+        if not force:
+            raise saving.refusal(report.skipped)
+        return report, None
 
     @handler
     async def hand_over(self, op: HandOver) -> list[str]:
@@ -171,20 +153,22 @@ class Handover:
 
     @handler
     async def restore(self, op: Restore) -> dict[str, str]:
-        return (await self._run(self._restore)).skipped
+        return (await self._run(lambda: self._restore(Load()))).skipped
 
     @handler
     async def load(self, op: Load) -> Report:
-        return await self._run(self._restore)
+        return await self._run(lambda: self._restore(op))
 
-    async def _restore(self) -> Report:
+    async def _restore(self, op: Load) -> Report:
         supervisor, skipped = self._supervisor, {}
         try:
             await self._download("launch", stored := io.BytesIO())
             part: _LaunchPart = decode(stored.getvalue(), _LaunchPart)
         except ProtocolError as error:
             skipped["its `env`, its working folder and its recent outputs"] = f"the stored copy is damaged: {error}"
-            part = _LaunchPart(Launch(), "", [], bool(await supervisor.clients.call(BlobSize(self._blob("variables")))))
+            has_variables = bool(await supervisor.clients.call(BlobSize(self._blob("variables"))))
+            newest = next(iter(await supervisor.checkpoints.known()), None)
+            part = _LaunchPart(Launch(), "", [], has_variables, checkpoint=None if has_variables else newest)
         launch = part.launch
         if launch.cwd and launch.cwd.startswith(part.scratch + os.sep):
             launch = replace(launch, cwd=str(supervisor.host.scratch / os.path.relpath(launch.cwd, part.scratch)))
@@ -194,13 +178,18 @@ class Handover:
         skipped |= supervisor.host.packages.missing(process)
         if part.has_files:
             skipped |= await supervisor.host.files.load(functools.partial(self._download, "files"))
+        if part.checkpoint:
+            report = await supervisor.restorer.arrive(part.checkpoint, may_be_older=op.is_waking)
+            return replace(report, skipped=skipped | report.skipped)
+        supervisor.checkpoints.begin_lineage()
         if not part.has_variables:
             return Report(skipped=skipped)
         path = f"{process.ready.folder}/variables"
         try:
             with open(path, "xb") as file:
                 await blobs.download(supervisor.clients, self._blob("variables"), file)
-            report = msgspec.convert(await self._ask({"op": "restore", "path": path}), Report)
+            answer = await saving.ask(process, "restore its variables", {"op": "restore", "path": path})
+            report = msgspec.convert(answer, Report)
             return replace(report, skipped=skipped | report.skipped)
         finally:
             with logs.ignoring(f"delete {path}", OSError):

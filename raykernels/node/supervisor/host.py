@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 import os
 from collections.abc import Callable
@@ -9,6 +10,8 @@ from pathlib import Path
 
 import msgspec
 
+from ...checkpoints import retention
+from ...checkpoints.local import LocalCopy
 from ...errors import InvalidRequest, KernelDied
 from ...net.retry import Backoff
 from ...net.rpc import Dispatcher, Remote
@@ -18,10 +21,10 @@ from ...wire.ops import Launch
 from ...wire.service import Assignment, TemplateFor
 from .. import environment
 from ..linux.usage import Meter
-from ..protocol import Claim
+from ..protocol import CHECKPOINTS_VARIABLE, Claim
 from .confinement import Confinement, RayNode
 from .files import KernelFiles
-from .packages import Packages, expire_unused
+from .packages import EXPIRE_AFTER, Packages, expire_unused
 from .ports import PortService
 from .process import OnMessage, PrewarmedSlot, Process, TemplateGone
 
@@ -57,6 +60,7 @@ class Host:
         self.scratch = self.confinement.scratch
         self.files = KernelFiles(self.scratch, assignment().info.node_id, may_share=not self.confinement.sandboxed)
         self.packages = Packages(assignment, self.scratch)
+        self.checkpoints = LocalCopy(self.scratch, assignment().info.id, assignment().info.node_id or "")
         self._process: Process | None = None
         self._ports = PortService(self._owner_of_ports, lambda: self._process.ready.dialer if self._process else "")
         self.services = [self.files.service, self._ports]
@@ -98,6 +102,8 @@ class Host:
             **({"RAYKERNELS_RUNTIME_ENV": msgspec.json.encode(runtime_env).decode()} if runtime_env else {}),
             **({"RAYKERNELS_SERVICE_ENV": json.dumps(self._ray.service_env)} if self._ray.service_env else {}),
         }
+        if retention.is_automatic(request, self._assignment().config):
+            ours[CHECKPOINTS_VARIABLE] = str(self.checkpoints.path)
         plain = {name: os.path.expandvars(value) for name, value in variables_at_launch(request).items()}
         theirs = {name: value for name, value in {**plain, **launch.env}.items() if name != "CUDA_VISIBLE_DEVICES"}
         claim = Claim(
@@ -151,7 +157,13 @@ class Host:
         self.meter = Meter(process.ready.nanny)
         self.files.note_process(process.ready, self.confinement.served(Path(process.ready.cwd)))
         self._tasks.spawn(expire_unused(self._assignment().config))
+        self._tasks.spawn(self._expire_checkpoints())
         return process
+
+    async def _expire_checkpoints(self) -> None:
+        """Remove the checkpoints that other kernels left on this node, once this one has had its first cells."""
+        await asyncio.sleep(EXPIRE_AFTER)
+        await asyncio.to_thread(self.checkpoints.remove_abandoned, self._assignment().config.checkpoints.keep_dead)
 
     def stop(self) -> None:
         """Free what only a running kernel needs. Its files can still be fetched."""

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import io
 import logging
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from typing import Any
 
 from msgspec.structs import replace
 
 from ...errors import KernelDied, RayKernelsError
 from ...model import KernelInfo, Request, Resources, State, Usage
+from ...net.retry import Backoff
 from ...net.rpc import Dispatcher, Remote
 from ...net.tasks import R, TaskGroup, outcome
 from ...policy.lifecycle import Lifecycle
@@ -23,17 +25,19 @@ from ...wire.ops import Ended, Launch
 from ...wire.service import Assignment, Claim, Status
 from .allocation import Allocation, Reporter, Reservation
 from .cells import Cells
+from .checkpoints import Checkpoints
 from .clients import Clients
 from .host import Host
 from .process import Process
 from .resizing import OwnResize
+from .restoring import Restorer
 
 log = logging.getLogger(__name__)
 
 LINGER = 600
 """For how many seconds a dead kernel's supervisor waits for absent clients to read its last output."""
 OVER = (Phase.ENDING, Phase.ENDED, Phase.RETIRED)
-SNAPSHOTTING = (Phase.SAVING, Phase.HANDED_OVER, Phase.RESTORING)
+_SNAPSHOTTING = (Phase.SAVING, Phase.HANDED_OVER, Phase.RESTORING)
 
 
 class Supervisor:
@@ -67,7 +71,13 @@ class Supervisor:
         self.resizing = OwnResize(info.id, controller, self.cells, clients, self.tasks)
         self.host = make_host(lambda: self.assignment)
         self.host.packages.notice = clients.notice
-        self.inside = Dispatcher()
+        self.checkpoints = Checkpoints(lambda: self.assignment, self.host.checkpoints, controller, clients, self.cells)
+        self.restorer = Restorer(self)
+        self.holds = 0
+        """How many checkpoints are to be saved or restored before the next cell runs."""
+        self._between_cells = asyncio.Lock()
+        self._handling_snapshot = self._may_crash = self.is_closed = False
+        self.inside = Dispatcher(self.checkpoints)
         """Answers the calls of code that runs in the kernel."""
         self.process: Process | None = None
         self.launch: Launch | None = None
@@ -76,6 +86,8 @@ class Supervisor:
         self._reason: str | None = None
         """Why it stays awake, or has ended."""
         self._linger = True
+        self._is_copy = claim.restoring
+        """Whether the kernel is arriving, and still belongs to another actor or to its snapshot."""
         reservation.on_granted = lambda: self.report("Its CPUs are now reserved.")
         reservation.on_lost = self._on_lost
         reservation.working = lambda: self.idle_since is None
@@ -83,6 +95,7 @@ class Supervisor:
     def begin(self) -> None:
         """Begin to serve, once the kernel's resources are held."""
         self._lasting_tasks.spawn(self._reporter.run())
+        self.tasks.spawn(self.checkpoints.keep_publishing())
         if self.phase == Phase.ASSIGNED:
             self.clients.begin(self.assignment.config.journal)
         self._on_phase()
@@ -97,6 +110,7 @@ class Supervisor:
         self._lifecycle.enter(phase, cause)
 
     def _on_phase(self) -> None:
+        self._is_copy &= self.phase != Phase.RUNNING
         self.clients.accept(self.phase not in (Phase.HANDED_OVER, Phase.RESTORING, Phase.RETIRED))
         self.cells.release()
         self.changes.notify()
@@ -118,7 +132,7 @@ class Supervisor:
     @property
     def idle_since(self) -> float | None:
         starting = self.process is None or self.phase == Phase.RESTARTING
-        working = starting or self.cells.busy or self.cells.waiting or self.resizing.pending
+        working = starting or self.cells.busy or self.cells.waiting or self.resizing.pending or self.holds
         return None if working else self.cells.idle_since
 
     def info(self) -> KernelInfo:
@@ -145,12 +159,15 @@ class Supervisor:
             idle_since=self.idle_since if process else None,
             packages=self.host.packages.label if self.launch else self.assignment.info.packages,
             python=process.python if process else None,
+            checkpoints=self.checkpoints.are_automatic,
         )
 
     def status(self, *, whole: bool = False) -> Status:
         ours = whole and self.phase not in (Phase.RESTORING, Phase.RETIRED)
         handed_over = self.phase == Phase.HANDED_OVER
-        return Status(self.info(), self.allocation.counted, self.assignment if ours else None, handed_over)
+        assignment = self.assignment if ours else None
+        lineage = self.checkpoints.lineage
+        return Status(self.info(), self.allocation.counted, assignment, handed_over, lineage, self.is_closed)
 
     def stay_awake(self, reason: str, story: str) -> None:
         self._reason = reason
@@ -174,7 +191,7 @@ class Supervisor:
 
     def admit_cell(self) -> bool:
         """Whether a cell may run now. If the kernel is parked, this sets about taking its resources back."""
-        if self.resizing.pending:
+        if self.resizing.pending or self.holds:
             return False
         if self.allocation.lacking:
             self.allocation.resume()
@@ -225,15 +242,15 @@ class Supervisor:
     async def start_process(self, launch: Launch) -> Process:
         """Start the process. Messages reach it once the phase is RUNNING."""
         gpu_ids = self.allocation.reservation.gpu_ids
-        self.launch = launch
+        self.launch = self.checkpoints.launch = launch
         self._grant_variables = self.host.grant_variables(launch, gpu_ids)
         process = self.process = await self.host.start(
-            launch, gpu_ids, self.cells.from_kernel, self.inside, lambda: self.phase in SNAPSHOTTING
+            launch, gpu_ids, self.cells.from_kernel, self.inside, lambda: self.is_snapshotting
         )
         self.cells.note_activity()
 
         def on_exit(exited: asyncio.Future[str]) -> None:
-            if process is self.process and self.phase != Phase.RESTARTING:
+            if process is self.process and self.phase != Phase.RESTARTING and not self._may_crash:
                 self.begin_ending(exited.result())
 
         process.exited.add_done_callback(on_exit)
@@ -248,14 +265,25 @@ class Supervisor:
         return self.info()
 
     async def _serve(self, launch: Launch, story: str) -> KernelInfo:
+        if launch.restore:
+            story = await self._begin_serving(self.restorer.launch(replace(launch, restore=None), launch.restore))
+        else:
+            self.checkpoints.begin_lineage()
+            await self._begin_serving(self.start_process(launch))
+        self.report(story)
+        return self.info()
+
+    async def _begin_serving(self, starting: Awaitable[R]) -> R:
+        """Pass messages to the process that `starting` starts, or end the kernel if that fails."""
         try:
-            await self.start_process(launch)
+            result = await starting
         except Exception as error:
             self.begin_ending(str(error).rstrip(".") or repr(error), expected=True)
             raise
         self.enter(Phase.RUNNING, "its process answers")
-        self.report(story)
-        return self.info()
+        if self.process and self.process.exited.done():
+            self.begin_ending(self.process.exited.result())
+        return result
 
     async def restart(self, launch: Launch | None = None) -> KernelInfo:
         """Replace the process. If the kernel is starting or being saved, this first waits for the outcome."""
@@ -271,12 +299,56 @@ class Supervisor:
     async def _restart(self, line: dict[str, int]) -> KernelInfo:
         assert self.launch
         self.host.prewarm()
-        await self._stop_process(gently=True)
+        await self.stop_process(gently=True)
         self.cells.ended(Ended("it was restarted", restarted=True, expected=True), line)
         self._reason = None
         return await self._serve(self.launch, "Restarted.")
 
-    async def _stop_process(self, *, gently: bool) -> None:
+    async def replace_process(self, start: Callable[[Launch], Awaitable[R]]) -> R:
+        """End an idle kernel's process, and have `start` start the next. Unlike a restart, this keeps waiting cells."""
+        await self.changes.until(lambda: self.phase in (Phase.RUNNING, Phase.FINISHING))
+        assert self.launch
+        self.enter(Phase.RESTARTING, "it goes back to a checkpoint")
+        self.host.prewarm()
+        await self.stop_process(gently=False)  # exit handlers would tidy away what the saved variables refer to
+        self.cells.forget_subshells()
+        return await self._begin_serving(start(self.launch))
+
+    def between_cells(self, work: Callable[[], Awaitable[R]]) -> asyncio.Task[R]:
+        """Hold new cells from now on, and do `work` once the running ones have finished."""
+
+        async def run() -> R:
+            async with self._between_cells:
+                await self.changes.until(lambda: self.phase in (Phase.RUNNING, Phase.FINISHING) and not self.cells.busy)
+                return await work()
+
+        def release(task: asyncio.Task[R]) -> None:
+            self.holds -= 1
+            self.cells.note_activity()
+            self.cells.release()
+            self.changes.notify()
+
+        self.holds += 1
+        task = self.tasks.spawn(run())
+        task.add_done_callback(release)
+        return task
+
+    @property
+    def is_snapshotting(self) -> bool:
+        """Whether the process is saving or loading its variables, which takes CPU time and memory of its own."""
+        return self._handling_snapshot or self.phase in _SNAPSHOTTING
+
+    @contextlib.contextmanager
+    def handling_snapshot(self, *, may_crash: bool = False) -> Iterator[None]:
+        """Note a save or a load outside of a hibernation. With `may_crash`, the kernel outlives its process's exit."""
+        self._handling_snapshot = True
+        self._may_crash = may_crash
+        try:
+            yield
+        finally:
+            self._handling_snapshot = self._may_crash = False
+
+    async def stop_process(self, *, gently: bool) -> None:
         if self.process:
             await self.process.stop(busy=self.cells.busy, gently=gently)
             self.process = None
@@ -301,7 +373,7 @@ class Supervisor:
     async def _free(self, *, gently: bool) -> None:
         await self.tasks.close()
         self.host.stop()
-        await self._stop_process(gently=gently)
+        await self.stop_process(gently=gently)
         self.host.files.stop()
         self.allocation.reservation.close()
         if self.phase == Phase.ENDING:
@@ -312,6 +384,9 @@ class Supervisor:
         try:
             await self._free(gently=event.expected)
             self.cells.close_history()
+            if self.is_closed and self.checkpoints.local.path.exists():
+                await asyncio.to_thread(self.checkpoints.local.remove)
+            published = self._lasting_tasks.spawn(self._publish_last_checkpoint())
             # Clients hear last, since they may ask at once for the name again.
             stored = self._lasting_tasks.spawn(self.store_history())
             deadline = time.monotonic() + 3
@@ -324,8 +399,15 @@ class Supervisor:
             read = self._lasting_tasks.spawn(self.clients.drain(LINGER, absent_too=True))
             read.add_done_callback(lambda _: self.changes.notify())
             await self.changes.until(lambda: read.done() or not self._linger)
+            published.add_done_callback(lambda _: self.changes.notify())
+            await self.changes.until(lambda: published.done() or self.is_closed, LINGER)
         finally:
             self.close()
+
+    async def _publish_last_checkpoint(self) -> None:
+        if not self.is_closed and self.launch and not self._is_copy:
+            backoff = Backoff(f"store the last checkpoint of the kernel {self.id}", 1, 60, timeout=LINGER)
+            await backoff.retry(self.checkpoints.publish_newest, RayKernelsError)
 
     async def retire(self) -> None:
         """Free everything without a word to the clients, since the kernel lives on in its snapshot or elsewhere."""

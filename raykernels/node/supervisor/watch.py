@@ -14,7 +14,7 @@ from ...policy.lifecycle import SupervisorPhase as Phase
 from ...units import format_duration, format_size
 from ...wire.service import HibernateIdle, Pressure
 from ..linux import cgroups
-from .supervisor import SNAPSHOTTING, Supervisor
+from .supervisor import Supervisor
 
 SHORT_AT = float(os.environ.get("RAY_memory_usage_threshold", 0.95)) - 0.05  # noqa: SIM112
 """The share of a node's memory at which it is short. Ray's own monitor kills bystanders at five points more."""
@@ -56,7 +56,7 @@ class Watch:
             wait = min(wait, to_parking + 0.01)
         self._timer = self._loop.call_later(wait, self._tick)
         supervisor.clients.forget_absent(supervisor.assignment.owner)
-        if supervisor.phase in SNAPSHOTTING:
+        if supervisor.is_snapshotting:
             self._ignore_cpu_until = now + 3  # saving is our own work, and takes memory of its own
         elif reason := self._overdue(now) or self._measure(now):
             supervisor.begin_ending(reason)
@@ -92,7 +92,9 @@ class Watch:
             supervisor.cells.note_background_work()
             if supervisor.allocation.lacking:
                 supervisor.allocation.resume()
-        if limit and usage.memory > idle.WARN_AT * limit:
+        if limit and host.meter.has_writers and host.meter.exact_memory() > limit:
+            self._end_writers()
+        elif limit and usage.memory > idle.WARN_AT * limit:
             used = host.meter.exact_memory()
             figures = f"{format_size(used)} of memory, and its limit is {format_size(limit)}"
             if used > limit:
@@ -106,10 +108,18 @@ class Watch:
             self._warned = False
         if not limit and (self._pressure is None or self._pressure.done()):
             used, total = cgroups.memory()
-            if used > SHORT_AT * total:
+            if used > SHORT_AT * total and host.meter.has_writers:
+                self._end_writers()
+            elif used > SHORT_AT * total:
                 pressure = Pressure(supervisor.assignment.info.node_id or "", used, total)
                 self._pressure = supervisor.tasks.spawn(supervisor.controller.call(pressure))
         return None
+
+    def _end_writers(self) -> None:
+        """End the processes that write checkpoints, which hold a copy of each page that the kernel has changed."""
+        assert self._supervisor.host.meter
+        self._supervisor.host.meter.kill_writers()
+        self._supervisor.checkpoints.note_failure("The kernel had too little memory left for it.")
 
     def _worth_trying(self, step: Step, now: float) -> bool:
         """What failed is tried again once the user has done something, or after a long time."""

@@ -8,8 +8,10 @@ from raykernels.client.bridge.bridge import Bridge
 from raykernels.client.discovery import relay
 from raykernels.client.discovery.access import Access
 from raykernels.client.discovery.clusters import Endpoint
+from raykernels.client.launching import Setup
 from raykernels.model import Request
 from raykernels.wire import jupyter, ops
+from raykernels.wire.checkpoints import ListCheckpoints, SaveCheckpoint
 from raykernels.wire.frames import Keys
 from raykernels.wire.session import Channel
 
@@ -53,12 +55,12 @@ class Client:
         """Run a coroutine in this client's process."""
         return self.process.spawn(work)
 
-    async def start(self, name, resources=None, **fields):
+    async def start(self, name, resources=None, *, in_notebook=False, restore=None, **fields):
         fields = {"namespace": "n", "timeout": 20, **fields}
         request = Request(name=name, resources=resources or {"CPU": 1}, **fields)
         identity = f"{self.world.chance.getrandbits(128):032x}"
         info = KernelInfo(id=identity, name=name, namespace=request.namespace, state=State.pending)
-        self.bridge = Bridge(ENDPOINT, info, request)
+        self.bridge = Bridge(ENDPOINT, info, request, Setup(restore=restore), in_notebook=in_notebook)
         await self.bridge.start()
 
     async def attach(self, name):
@@ -80,6 +82,15 @@ class Client:
 
     async def hibernate(self):
         return await self.bridge.change(ops.HibernateKernel(self.bridge.info.id))
+
+    async def checkpoint(self, name=None):
+        return await self.bridge.checkpoint(SaveCheckpoint(name))
+
+    async def checkpoints(self):
+        return await self.bridge.link.ask(ListCheckpoints("n", self.bridge.info.id))
+
+    async def restore(self, checkpoint=None):
+        return await self.bridge.restore(checkpoint)
 
     async def resize(self, resources, selector=None, timeout=5):
         return await self.bridge.change(ops.ResizeKernel(self.bridge.info.id, resources, selector, timeout=timeout))

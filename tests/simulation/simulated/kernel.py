@@ -8,13 +8,17 @@ import asyncio
 import io
 import json
 import os
-from pathlib import Path
+import time
 
 from raykernels import KernelDied
+from raykernels.checkpoints.chunks import name_of
+from raykernels.checkpoints.local import LocalCopy
+from raykernels.model import Report
 from raykernels.net.sockets import new_author
 from raykernels.node.protocol import Ready
 from raykernels.wire import jupyter, ops
 from raykernels.wire.calls import Failure, call_of, result_of
+from raykernels.wire.checkpoints import CheckpointRoom, CheckpointWritten
 from raykernels.wire.jupyter import CONTENT, HEADER
 from raykernels.wire.session import Channel
 
@@ -34,7 +38,7 @@ class Files:
     async def adapt(self, launch):
         return launch
 
-    async def select(self, max_size):
+    async def select(self, max_size, only_temporary=False):
         return {}
 
     async def save(self, upload):
@@ -71,7 +75,10 @@ class Host:
     services, meter, fixes_gpus, files = (), None, False, Files()
 
     def __init__(self, world, assignment):
-        self.world, self.assignment, self.scratch = world, assignment, Path("/scratch")
+        info = assignment().info
+        self.world, self.assignment, self.scratch = world, assignment, world.folder / f"scratch-{info.node_id}"
+        self.scratch.mkdir(exist_ok=True)
+        self.checkpoints = LocalCopy(self.scratch, info.id, info.node_id)
         self.packages = Packages()
 
     def grant_variables(self, launch, gpu_ids):
@@ -79,7 +86,7 @@ class Host:
 
     async def start(self, launch, gpu_ids, on_message, inside, saving):
         await asyncio.sleep(self.world.loop.delay(self.world.start_takes))
-        return KernelProcess(self.world, self.assignment().info.id, on_message, inside)
+        return KernelProcess(self.world, self.assignment().info.id, on_message, inside, self.checkpoints)
 
     def prewarm(self):
         pass
@@ -90,7 +97,8 @@ class Host:
 class KernelProcess:
     python = None
 
-    def __init__(self, world, kernel, on_message, inside):
+    def __init__(self, world, kernel, on_message, inside, local):
+        self._local, self._cells, self._writing = local, [], None
         self.world, self.kernel, self._on_message, self._inside = world, kernel, on_message, inside
         self.variables, self.info, self._recalled = [], {"status": "ok"}, set()
         pid = len(world.kernel_processes) + 2
@@ -109,6 +117,8 @@ class KernelProcess:
     def exit(self, reason):
         if not self.exited.done():
             self._task.cancel()
+            if self._writing:
+                self._writing.cancel()
             self.exited.set_result(reason)
 
     async def stop(self, *, busy, gently):
@@ -129,7 +139,7 @@ class KernelProcess:
     async def ask(self, msg_type, content):
         async def answer():
             await asyncio.sleep(self.world.loop.delay(0.02))
-            reply.set_result({"status": "ok", **self._answer(content)})
+            reply.set_result({"status": "ok", **await self._answer(content)})
 
         reply = self.world.loop.create_future()
         self._queue.put_nowait(answer)
@@ -138,14 +148,39 @@ class KernelProcess:
             raise KernelDied(f"The kernel died: {self.exited.result()}.")
         return reply.result()
 
-    def _answer(self, request):
-        if request["op"] == "save":
-            size = Path(request["path"]).write_text(json.dumps(self.variables))
-            return {"written": True, "saved": self.variables, "skipped": {}, "size": size}
-        if request["op"] == "restore":
-            self.variables = json.loads(Path(request["path"]).read_text())
-            return {"skipped": {}}
+    async def _answer(self, request):
+        if request["op"] in ("save_checkpoint", "wait_for_checkpoints") and self._writing:
+            await asyncio.wait([self._writing])
+        if request["op"] == "save_checkpoint":
+            saved = await self._write(self.variables, self._cells, time.time())
+            return {"written": True, "saved": self.variables, "skipped": {}, "size": 1, "id": saved}
+        if request["op"] == "load_checkpoint":
+            [pickles] = self._local.index(request["index"]).pickles
+            self.variables = json.loads(self._local.read(pickles))
+            self._cells = list(request["cells"])
+            if "poison" in self.variables:
+                self.exit("its process was killed by SIGSEGV")
+            return {"skipped": {}, "saved": self.variables}
         return {"used": False}
+
+    async def _ask_supervisor(self, op):
+        return result_of(op, await self._inside.answer(call_of(0, op)))
+
+    async def _write(self, variables, cells, created):
+        def put(value):
+            data = json.dumps(value).encode()
+            self._local.write(name_of(data), data)
+            return name_of(data)
+
+        index = put({"pickles": [put(variables)], "buffers": []})
+        return await self._ask_supervisor(CheckpointWritten(index, Report(size=1), created, len(variables), cells))
+
+    async def _write_in_background(self, earlier, *boundary):
+        if earlier:
+            await earlier
+        await asyncio.sleep(self.world.loop.delay(0.05))
+        if await self._ask_supervisor(CheckpointRoom()) is not None:
+            await self._write(*boundary)
 
     async def _serve(self):
         while True:
@@ -163,7 +198,7 @@ class KernelProcess:
             return publish("status", {"execution_state": "idle"})
         code = jupyter.loads(request[CONTENT])["code"]
         cell = json.loads(code)
-        publish("execute_input", {"code": code, "execution_count": len(self.variables)})
+        publish("execute_input", {"code": code, "execution_count": len(self.variables) + 1})
         self.world.runs.append(cell["name"])
         self.variables.append(cell["name"])
         self._interrupted.clear()
@@ -178,5 +213,8 @@ class KernelProcess:
         publish("stream", {"name": "stdout", "text": json.dumps(self.variables)})
         outcome = {"status": "ok"} if finished else {"status": "error", "ename": "KeyboardInterrupt", "evalue": ""}
         self._on_message(Channel.SHELL, client, self._author.reply(request, outcome))
+        self._cells = [*self._cells, header.msg_id]
+        boundary = list(self.variables), self._cells, time.time()
+        self._writing = asyncio.ensure_future(self._write_in_background(self._writing, *boundary))
         await asyncio.sleep(self.world.loop.delay())
         publish("status", {"execution_state": "idle"})

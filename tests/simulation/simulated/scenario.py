@@ -13,6 +13,7 @@ from .client import Client
 from .world import World
 
 OPERATIONS = ("start", "close", "restart", "interrupt", "execute", "resize", "hibernate", "wake", "attach")
+OPERATIONS += ("checkpoint", "restore")
 PAIRS = list(itertools.product(OPERATIONS, OPERATIONS, (1, 2)))
 """The first operation, the second, and how many clients they come from."""
 HARMLESS = ("cut a client", "cut an actor", "kill the controller", "kill the relay", "stall", "full disk", "read-only")
@@ -176,7 +177,11 @@ class Scenario:
         await world.until(lambda: not world.disk_error, 10, "the disk is still broken")
         closed = any(operation == "close" and ok for operation, ok in zip(pair, succeeded, strict=True))
         harmless = not self.injected or self.fault in HARMLESS
-        if closed and (self.client_count == 1 or "restart" not in pair) and owner.bridge.phase != BridgePhase.NEW:
+        if (
+            closed
+            and (self.client_count == 1 or {"restart", "restore"}.isdisjoint(pair))
+            and owner.bridge.phase != BridgePhase.NEW
+        ):
             kernel = owner.bridge.info.id
             await world.until(
                 lambda: not any(process.alive and process.kernel == kernel for process in world.kernel_processes),
@@ -214,7 +219,12 @@ class Scenario:
             if client.bridge and client.bridge.info.id == kernel
             for cell in client.cells
         ]
-        if "restart" not in pair:
+        if "restore" in pair:
+            assert last.variables[-1] == last.name
+            assert set(last.variables) <= set(self.world.runs), "it has the variables of a cell that never ran"
+            if "restart" not in pair and self.first != "start":
+                assert "client0-0" in last.variables, "it went back to before its first checkpoint"
+        elif "restart" not in pair:
             lost = [cell.name for cell in ours if cell.ok and cell.name not in last.variables]
             assert not lost, f"the variables of {lost} are lost"
             if "interrupt" not in pair and not {"full disk", "read-only"} & {self.fault}:
@@ -250,6 +260,7 @@ def leftovers(world, clients):
         "running": {name: count for name, count in kernels.placer.queue.running.items() if count},
         "queue": list(kernels.placer._waiters),
         "files": [file.name for folder in ("snapshots", "uploads") for file in world.store.folder.glob(f"{folder}/*")],
+        "checkpoints": [each.kernel for each in kernels.checkpoints._catalogs.values() if each.entries],
         "client tasks": [task for client in clients for task in client.process.tasks if not task.done()],
         "connections": [each.process.name for each in world.transports if each.process.name.startswith("client")],
     }

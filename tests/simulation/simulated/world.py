@@ -16,6 +16,7 @@ from unittest import mock
 from msgspec.structs import replace
 
 from raykernels import config, paths
+from raykernels.checkpoints.local import LocalCopy
 from raykernels.client import exit_watcher
 from raykernels.client.bridge import traffic
 from raykernels.client.discovery import relay as dialling
@@ -33,6 +34,7 @@ from raykernels.net.tasks import TaskGroup
 from raykernels.policy.admission import covers, matches
 from raykernels.policy.capacity import Node, subtract
 from raykernels.wire import service
+from raykernels.wire.checkpoints import RemoveLocalCopy
 from raykernels.wire.frames import Keys
 from raykernels.wire.service import SERVICE, Principal
 
@@ -224,6 +226,10 @@ class Template:
     @handler
     async def prepare(self, op: service.Prepare) -> str:
         return "template"
+
+    @handler
+    async def remove_checkpoints(self, op: RemoveLocalCopy) -> None:
+        LocalCopy(Path(op.scratch), op.kernel, op.node_id).remove()
 
     @handler
     async def expect(self, op: service.Expect) -> None:
