@@ -2,7 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test check lint
+OLDEST_PYTHON ?= python3.10
+OLDEST := $(VENV)/oldest
+# One level down, or Python would take the pyvenv.cfg above it for its own.
+WINDOWS := $(VENV)/wine/python
+CONFINED := $(BIN)/python tests/support/confine.py
+
+.PHONY: demo test test-oldest test-windows check lint
 
 # Runs the quickstart on an embedded Ray of its own, and stops that afterwards.
 demo: $(VENV)/.lab
@@ -11,7 +17,15 @@ demo: $(VENV)/.lab
 	$(BIN)/raykernels up --cluster embedded && $(BIN)/raykernels run --cluster embedded notebooks/quickstart.ipynb
 
 test: $(VENV)/.test
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python tests/support/confine.py $(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
+	PATH="$(abspath $(BIN)):$$PATH" $(CONFINED) $(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
+
+# A short set from end to end, on the oldest Python and the oldest of every dependency. It needs Python 3.10.
+test-oldest: $(OLDEST)/.made
+	RAYKERNELS_TEST_NEWEST=$(abspath $(BIN))/python $(CONFINED) $(OLDEST)/bin/python -m pytest tests/platforms/test_oldest.py $(ARGS)
+
+# Windows as a client. It needs Wine and micromamba.
+test-windows: $(WINDOWS)/.made
+	RAYKERNELS_TEST_WINDOWS=$(abspath $(WINDOWS)) $(CONFINED) $(BIN)/python -m pytest tests/platforms/test_windows.py $(ARGS)
 
 # The linters, and every test that needs no cluster.
 check: lint
@@ -26,8 +40,30 @@ lint: $(VENV)/.lint $(VENV)/.test
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
+$(VENV)/.lint: setup.py | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[lint]"
+	@touch $@
+
+# Jupyter asks for jsonschema's optional checkers. One of them, rfc3987-syntax, compiles a grammar for seconds in each
+# process that imports jsonschema, and nothing that we run uses it. pip cannot leave one out, so it only resolves first.
+PINS := import json, sys; found = (each["metadata"] for each in json.load(sys.stdin)["install"]); \
+	print(*("{name}=={version}".format(**each) for each in found if each["name"] not in ("raykernels", "rfc3987-syntax")), sep="\n")
+
 $(VENV)/.%: setup.py | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
-	@# An optional checker that costs each process which imports jsonschema several seconds. The tests start dozens.
-	$(if $(filter test,$*),$(BIN)/python -m pip uninstall --quiet --yes rfc3987-syntax)
+	$(BIN)/python -m pip install --quiet --dry-run --report $@.json --editable ".[$*]"
+	$(BIN)/python -c '$(PINS)' <$@.json >$@.txt
+	$(BIN)/python -m pip install --quiet --no-deps --requirement $@.txt --editable .
+	@touch $@
+
+$(OLDEST)/.made: setup.py | $(VENV)/.test
+	$(BIN)/uv venv --quiet --clear --python $(OLDEST_PYTHON) $(OLDEST)
+	$(BIN)/uv pip install --quiet --python $(OLDEST) --resolution lowest-direct --editable . "pytest>=8.3" "pytest-timeout>=2.3" "pytest-xdist>=3.6"
+	@touch $@
+
+# A Windows Python with our dependencies but Ray, which a client can do without.
+$(WINDOWS)/.made: setup.py | $(VENV)/.test
+	rm -rf $(WINDOWS)
+	micromamba create --quiet --yes --prefix $(abspath $(WINDOWS)) --platform win-64 --channel conda-forge python=3.13
+	echo ray | $(BIN)/uv pip install --quiet --python $(BIN)/python --python-platform windows --python-version 3.13 \
+		--excludes /dev/stdin --target $(WINDOWS)/Lib/site-packages --requirements setup.py lightkube PyYAML
 	@touch $@

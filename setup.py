@@ -6,6 +6,13 @@ from setuptools import find_packages, setup
 here = Path(__file__).parent
 version = re.findall(r'^__version__ = "(.+)"', (here / "raykernels/__init__.py").read_text(), re.M)[0]
 
+# Elsewhere, as on an Intel Mac, the package installs as a client.
+has_ray_wheel = (
+    "(sys_platform == 'linux' and (platform_machine == 'x86_64' or platform_machine == 'aarch64'))"
+    " or (sys_platform == 'darwin' and platform_machine == 'arm64')"
+    " or (sys_platform == 'win32' and platform_machine == 'AMD64' and python_version < '3.14')"
+)
+
 extras = {
     "lab": ["jupyterlab>=4.2", "nbclient>=0.10"],
     "gateway": ["jupyter_server>=2.14", "jupyterhub>=5"],
@@ -52,14 +59,14 @@ setup(
     packages=find_packages(include=["raykernels", "raykernels.*"]),
     package_data={"raykernels": ["py.typed"]},
     install_requires=[
-        "ray[default,client]>=2.60",
+        f"ray[default,client]>=2.52; {has_ray_wheel}",
         "backports.zstd>=1.0; python_version < '3.14'",
         "click>=8.2.1",
         "cloudpickle>=3.0",
         "filelock>=3.12",
-        "inotify_simple>=1.3; sys_platform == 'linux'",
-        "ipykernel>=7.3",
-        "jupyter_client>=8.10",
+        "inotify_simple>=2; sys_platform == 'linux'",
+        "ipykernel>=6.29",
+        "jupyter_client>=8.6",
         "msgspec>=0.19",
         "packaging>=23",
         "pathspec>=1.0",

@@ -6,9 +6,9 @@ ARG PYTHON=3.12
 FROM python:${PYTHON}-slim-trixie AS base
 ARG RAY=2.61.0
 
-# bubblewrap and passt are the sandbox; KubeRay's probes use wget, and Ray's launcher rsync.
+# bubblewrap and passt are the sandbox; KubeRay's probes use wget, and Ray's launcher ssh and rsync.
 RUN apt-get update \
- && apt-get install -y --no-install-recommends bubblewrap passt git procps rsync wget \
+ && apt-get install -y --no-install-recommends bubblewrap passt git openssh-client procps rsync wget \
  && rm -rf /var/lib/apt/lists/* \
  && useradd --create-home --uid 1000 --gid 100 --shell /bin/bash ray
 ENV PIP_NO_CACHE_DIR=1 RAY_USAGE_STATS_ENABLED=0
@@ -20,6 +20,9 @@ RUN pip install "ray[default,client]==${RAY}" "/src[kuberay]"
 FROM base AS worker
 ARG PACKAGES=""
 RUN pip install ipywidgets ${PACKAGES}
+# NVIDIA's container runtime brings its driver only to an image that asks. GKE mounts it at /usr/local/nvidia.
+ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=${PATH}:/usr/local/nvidia/bin
 USER 1000
 WORKDIR /home/ray
 

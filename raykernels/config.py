@@ -112,6 +112,8 @@ class Sandbox(Section, frozen=True):
     processes: Annotated[int, Meta(ge=64)] = 1024
     """The most processes and threads that a sandbox may have."""
     scratch: Bytes = Bytes(20 * 2**30)
+    on_single_use_nodes: bool = True
+    """Whether a kernel with `isolation="node"` gets a sandbox too. Without one it can read Ray's token."""
 
     def __post_init__(self) -> None:
         for network in self.block:

@@ -18,6 +18,8 @@ RAY_NAMESPACE = "raykernels"
 """The Ray namespace of all our actors."""
 
 Resources = dict[str, float]
+Devices = dict[str, list[str]]
+"""The ids of accelerators, by the name of their resource."""
 Isolation = Literal["process", "sandbox", "node"]
 ISOLATIONS: tuple[Isolation, ...] = ("process", "sandbox", "node")  # weakest first
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import shutil
+import signal
+import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -116,4 +118,8 @@ def lab(lab_arguments: tuple[str, ...], **values: Any) -> None:
         )
     search = [str(prefix / "share/jupyter"), *filter(None, [os.environ.get("JUPYTER_PATH")])]
     command = [sys.executable, "-m", "jupyterlab", "--MappingKernelManager.default_kernel_name=ray", *lab_arguments]
-    os.execve(sys.executable, command, {**os.environ, "JUPYTER_PATH": os.pathsep.join(search)})
+    env = {**os.environ, "JUPYTER_PATH": os.pathsep.join(search)}
+    if sys.platform == "win32":  # there, exec returns to the prompt at once and does not quote the arguments
+        signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is for JupyterLab
+        raise SystemExit(subprocess.call(command, env=env))
+    os.execve(sys.executable, command, env)

@@ -73,6 +73,11 @@ def release(kernel: str) -> None:
 def main() -> None:
     if hasattr(os, "fork") and os.fork():  # editors kill a kernel's whole tree of processes
         os._exit(0)
+    if sys.platform == "win32" and sys.argv[-1] != "orphan":
+        subprocess.Popen(
+            [sys.executable, *sys.orig_argv[1:], "orphan"], stdin=sys.stdin, creationflags=subprocess.CREATE_NO_WINDOW
+        )
+        return
     owned = {}
     for line in sys.stdin:
         kernel, note = json.loads(line)

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from .. import compat  # noqa: F401  (a running process of release 0.1 imports this file late)
 from ..errors import InvalidRequest, RayKernelsError
-from ..node.inkernel.agent import REPLY, REQUEST
 from ..node.inkernel.transfer import PIECE, Incoming, Outgoing
+from ..node.protocol import REPLY, REQUEST
 from ..units import format_size
 from ..wire.session import Channel
 from . import loop

@@ -12,7 +12,8 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from .. import logs
 from ..errors import RayKernelsError
-from ..model import Resources
+from ..model import Devices, Resources
+from .private import accelerators
 
 _REFUSED = ("NO_RESOURCES", "INFEASIBLE", "FAILED_TO_COMMIT_RESOURCES")
 
@@ -40,16 +41,19 @@ class Group:
         node_id: str | None = placement_group_table(self._group)["bundles_to_node_id"].get(0)
         return node_id
 
-    async def gpu_ids(self) -> list[str]:
-        """The GPUs that Ray has given this group. Only a task inside the group is told."""
-        if "GPU" not in self.resources:
-            return []
-        inside = PlacementGroupSchedulingStrategy(self._group)
-        task = ray.remote(_gpu_ids).options(num_cpus=0, num_gpus=self.resources["GPU"], scheduling_strategy=inside)
+    async def devices(self) -> Devices:
+        """The accelerators that Ray has given this group. Only a task inside the group is told."""
+        wanted = {name: amount for name, amount in self.resources.items() if name in accelerators.kinds()}
+        if not wanted:
+            return {}
+        options = {"num_cpus": 0, "num_gpus": wanted.pop("GPU", 0), "resources": wanted}
+        task = ray.remote(_devices).options(
+            scheduling_strategy=PlacementGroupSchedulingStrategy(self._group), **options
+        )
         try:
-            ids: list[str] = await task.remote()
+            ids: Devices = await task.remote()
         except RayError as error:
-            raise RayKernelsError(f"Ray did not say which GPUs it has reserved: {error}") from None
+            raise RayKernelsError(f"Ray did not say which devices it has reserved: {error}") from None
         return ids
 
     def remove(self) -> None:
@@ -57,8 +61,8 @@ class Group:
             remove_placement_group(self._group)
 
 
-def _gpu_ids() -> list[str]:
-    return [str(gpu) for gpu in ray.get_gpu_ids()]
+def _devices() -> Devices:
+    return ray.get_runtime_context().get_accelerator_ids()
 
 
 def create(name: str, resources: Resources, selector: dict[str, str], *, detached: bool = False) -> Group:

@@ -24,7 +24,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from .. import logs
 from ..errors import RayKernelsError
-from ..model import Resources
+from ..model import Devices, Resources
 from ..net.rpc import ActorDied
 from ..net.tasks import limited
 from ..policy.batch import PLACEHOLDER
@@ -44,13 +44,13 @@ _tokens: set[str] = set()
 
 
 def _definition() -> Any:
-    def raykernels_hold(path: str, pipe: str) -> Iterator[list[str]]:
+    def raykernels_hold(path: str, pipe: str) -> Iterator[dict[str, list[str]]]:
         # If the actor has closed the pipe, its descriptor is gone or belongs to another file.
         if os.readlink(path) == pipe:
             descriptor = os.open(path, os.O_RDONLY)
             try:
                 if os.readlink(f"/proc/self/fd/{descriptor}") == pipe:
-                    yield [str(gpu) for gpu in ray.get_gpu_ids()]
+                    yield ray.get_runtime_context().get_accelerator_ids()
                     os.read(descriptor, 1)
             finally:
                 os.close(descriptor)
@@ -67,7 +67,7 @@ class Placeholder:
 
     def __init__(self, resources: Resources, entries: int) -> None:
         self.resources = resources
-        self.gpu_ids: list[str] = []
+        self.devices: Devices = {}
         # A raylet never forgets a kind of task, so tokens are used again.
         names = (f"{PLACEHOLDER}{os.getpid()}-{number}" for number in itertools.count())
         self.token = next(name for name in names if name not in _tokens)
@@ -100,7 +100,7 @@ class Placeholder:
             return False
         report = done.pop()
         try:
-            self.gpu_ids = await report.result()
+            self.devices = await report.result()
         except (RayError, StopAsyncIteration) as error:
             raise RayKernelsError(f"Ray could not hold {format_resources(self.resources)}: {error}") from None
         self._withdraw(keep=self._reports[report])
@@ -202,10 +202,8 @@ async def _take(preemptor: Handle, label: str, step: Step, taken: list[Placehold
                 lost.append(placeholder)
                 break
     shares = [placeholder for placeholder in asked if "GPU" in placeholder.resources]
-    if len({tuple(placeholder.gpu_ids) for placeholder in shares}) > 1:
+    if len({tuple(placeholder.devices.get("GPU", ())) for placeholder in shares}) > 1:
         lost += shares  # they are of use only as one device
-    for placeholder in shares[1:]:
-        placeholder.gpu_ids = []
     for placeholder in set(lost):
         placeholder.release()
         taken.remove(placeholder)

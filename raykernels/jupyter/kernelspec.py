@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from ..client import arguments, packages
 from ..client.discovery.clusters import Endpoint
@@ -18,6 +19,21 @@ from ..errors import InvalidRequest
 from ..sync.project import AUTO
 from ..units import format_resources
 from . import options
+
+QUOTED = "RAYKERNELS_QUOTED"
+"""The variable that lists those in a kernelspec's `env` whose values are percent-encoded."""
+
+
+def _quote_variables(variables: dict[str, str]) -> dict[str, str]:
+    """Encode each `$`. Jupyter and VS Code both substitute variables in `env`, and no escape works in both."""
+    quoted = {name: text.replace("%", "%25").replace("$", "%24") for name, text in variables.items() if "$" in text}
+    return {**variables, **quoted, QUOTED: " ".join(quoted)} if quoted else variables
+
+
+def unquote_variables(variables: Mapping[str, str], environ: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables as their user gave them. `environ` is what the kernel was launched with."""
+    quoted = environ.get(QUOTED, "").split()
+    return {name: unquote(text) if name in quoted else text for name, text in variables.items() if name != QUOTED}
 
 
 def build(
@@ -46,7 +62,7 @@ def build(
         "display_name": display_name or (f"{name} (Ray)" if asked == name else f"{name} (Ray: {asked})"),
         "language": language,
         "interrupt_mode": "message",
-        "env": {variable: value.replace("$", "$$") for variable, value in fixed.items()},
+        "env": _quote_variables(fixed),
         "metadata": metadata | ({"kernel_provisioner": {"provisioner_name": "raykernels"}} if provisioner else {}),
     }
 

@@ -3,24 +3,30 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import hashlib
 import json
 import os
 import signal
 import sys
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import zmq
 
 from .. import logs
-from ..client import loop
+from ..client import api, loop
 from ..client.arguments import Plan
-from ..errors import InvalidRequest
+from ..client.bridge.bridge import Bridge
+from ..errors import InvalidRequest, KernelNotFound
 from ..net.tasks import within
 from . import session
+from .editor import EditorBridge
 from .session import Session
+
+NAME_FREED_WITHIN = 10
 
 
 def _read(file: str) -> dict[str, Any]:
@@ -31,14 +37,28 @@ def _read(file: str) -> dict[str, Any]:
         raise InvalidRequest(f"{file} is not a Jupyter connection file ({error}). Let Jupyter run this.") from None
 
 
-async def _serve(plan: Plan, connection: dict[str, Any], restarted_with: Path) -> None:
+def _watch_parent() -> Callable[[], bool]:
+    """Return a function that says whether the client which started this process has exited."""
+    if sys.platform == "win32":
+        import _winapi
+
+        # An editor passes no handle, but Node has Windows end its children with it.
+        handle = int(os.environ.get("JPY_PARENT_PID", 0))
+        return lambda: bool(handle) and _winapi.WaitForSingleObject(handle, 0) == _winapi.WAIT_OBJECT_0
+    parent = os.getppid()
+    independent = "JPY_PARENT_PID" not in os.environ and os.getsid(0) == os.getpid()  # as jupyter_client starts one
+    return lambda: not independent and os.getppid() != parent
+
+
+async def _serve(plan: Plan, connection: dict[str, Any], restarted_with: Path, orphaned: Callable[[], bool]) -> None:
     """A detached kernel is restarted by the launcher that exits, and only the next one has Jupyter's new variables.
 
     So the first leaves a hash of its own in the file `restarted_with`. If those differ, the second restarts it again.
     """
     variables = hashlib.sha256(json.dumps(dict(plan.setup.env), sort_keys=True).encode()).digest()
-    held, here, parent = Session(plan, connection), asyncio.get_running_loop(), os.getppid()
-    bridge = held.bridge
+    in_editor = "JPY_PARENT_PID" not in os.environ
+    held = Session(plan, connection, EditorBridge if in_editor else Bridge)
+    here, bridge = asyncio.get_running_loop(), held.bridge
     _on_signal[signal.SIGINT] = lambda: here.call_soon_threadsafe(lambda: bridge.interrupt(may_be_shutdown=True))
     _on_signal[signal.SIGTERM] = lambda: here.call_soon_threadsafe(held.stopped.set)
     if restarted_with.exists():
@@ -47,7 +67,7 @@ async def _serve(plan: Plan, connection: dict[str, Any], restarted_with: Path) -
         restarted_with.unlink()
     await held.begin()
     while not await within(1, held.stopped):
-        if os.getppid() != parent and "JPY_PARENT_PID" in os.environ:
+        if orphaned():
             return await bridge.close()  # our exit tells the cluster, which lets the cells finish
     died = bridge.error
     if held.restart_wanted and not bridge.owned and not died:
@@ -73,6 +93,18 @@ def launch(connection_file: str, values: Mapping[str, Any], kernel_arguments: Se
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, handle)
+    orphaned = _watch_parent()
+    connection_file = connection_file.strip('"')  # VS Code quotes a path that has a space, though no shell reads it
     connection = _read(connection_file)
     plan = session.plan(values, os.environ, os.getcwd(), connection_file, kernel_arguments)
-    loop.run(_serve(plan, connection, Path(f"{connection_file}.restarted")))
+    if values.get("name") and not values.get("detached"):
+        _wait_for_name(plan)
+    loop.run(_serve(plan, connection, Path(f"{connection_file}.restarted"), orphaned))
+
+
+def _wait_for_name(plan: Plan) -> None:
+    """At a restart, VS Code starts the next launcher while the last one is still ending the kernel of that name."""
+    deadline = time.monotonic() + NAME_FREED_WITHIN
+    with contextlib.suppress(KernelNotFound):
+        while api.look_up(plan.endpoint, plan.info.name, plan.info.namespace).owner and time.monotonic() < deadline:
+            time.sleep(0.1)

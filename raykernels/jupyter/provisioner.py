@@ -35,11 +35,12 @@ class RayProvisioner(KernelProvisionerBase):
 
     async def pre_launch(self, **kwargs: Any) -> dict[str, Any]:
         manager: Any = self.parent
-        encryption = kwargs.pop("transport_encryption", manager.transport_encryption)
-        policy = manager._transport_encryption_policy(encryption)
-        wanted = policy == "required" or (policy == "auto" and manager._kernel_supports_curve_encryption())
-        if wanted and manager.curve_publickey is None:
-            manager.curve_publickey, manager.curve_secretkey = zmq.curve_keypair()
+        if hasattr(manager, "_transport_encryption_policy"):  # an older jupyter_client never encrypts
+            encryption = kwargs.pop("transport_encryption", manager.transport_encryption)
+            policy = manager._transport_encryption_policy(encryption)
+            wanted = policy == "required" or (policy == "auto" and manager._kernel_supports_curve_encryption())
+            if wanted and manager.curve_publickey is None:
+                manager.curve_publickey, manager.curve_secretkey = zmq.curve_keypair()
         self._arguments = kwargs.pop("extra_arguments", None) or ()
         return await super().pre_launch(cmd=list(self.kernel_spec.argv), **kwargs)
 

@@ -15,7 +15,7 @@ from ..client.bridge.bridge import Bridge
 from ..client.discovery import clusters
 from ..errors import InvalidRequest, KernelNotFound, RayKernelsError
 from ..sync.project import AUTO
-from . import options
+from . import kernelspec, options
 
 
 def plan(
@@ -47,14 +47,15 @@ def plan(
 def variables(values: Mapping[str, Any], environ: Mapping[str, str], extra_env: Mapping[str, str]) -> dict[str, str]:
     """Return the variables that leave this machine: the notebook's name, the kernelspec's, and those of --env."""
     notebook = {name: environ[name] for name in ("JPY_SESSION_NAME",) if name in environ}
-    return {**notebook, **extra_env, **options.to_arguments({"env": values.get("env")}, environ).get("env", {})}
+    named = {**notebook, **extra_env, **options.to_arguments({"env": values.get("env")}, environ).get("env", {})}
+    return kernelspec.unquote_variables(named, environ)
 
 
 class Session:
     """A bridge, with Jupyter's five ports bound. Create and use it on the client's event loop."""
 
-    def __init__(self, plan: Plan, connection: Mapping[str, Any]) -> None:
-        self.bridge = Bridge(*plan, in_notebook=True)
+    def __init__(self, plan: Plan, connection: Mapping[str, Any], kind: type[Bridge] = Bridge) -> None:
+        self.bridge = kind(*plan, in_notebook=True)
         self.connection = self.bridge.listen(connection)
         self.stopped = asyncio.Event()
         """Set when Jupyter should see the kernel as stopped: it asked for that, or the kernel died."""

@@ -13,6 +13,7 @@ from lightkube.utils.quantity import parse_quantity
 from msgspec import Struct
 
 from ..policy.health import STORE_SHARE
+from ..policy.versions import ray_problem
 from ..units import format_size
 from .manifests import Object
 
@@ -188,7 +189,7 @@ def _shape(group: Object, v2: bool) -> Iterator[Fault]:
 def _auth(spec: Object, groups: dict[str, Object]) -> Iterator[Fault]:
     by_hand = [place for place, group in groups.items() if _env(group).get("RAY_AUTH_MODE") == "token"]
     if (spec.get("authOptions") or {}).get("mode") == "token":
-        if [int(number) for number in re.findall(r"\d+", str(spec.get("rayVersion", "")))] < [2, 52]:
+        if "rayVersion" not in spec:
             yield "fail", "auth", "rayVersion", "Token auth needs a rayVersion of 2.52.0 or later. State one."
     elif not by_hand:
         problem = "Whoever reaches the cluster's ports can run code on it. Set authOptions.mode to token."
@@ -201,6 +202,8 @@ def _auth(spec: Object, groups: dict[str, Object]) -> Iterator[Fault]:
 def _versions(spec: Object, groups: dict[str, Object]) -> Iterator[Fault]:
     """Yield mismatches of Ray and Python versions. Only the tags of Ray's own images say which are inside."""
     ray = (str(spec["rayVersion"]), "rayVersion says") if "rayVersion" in spec else None
+    if ray and (problem := ray_problem(ray[0], "The cluster")):
+        yield "fail", "versions", "rayVersion", problem
     python = None
     for place, group in groups.items():
         if not (tag := re.search(r"(?:^|/)ray(?:-ml|-llm)?:([^@/]+)", str(_container(group).get("image")))):
@@ -209,6 +212,8 @@ def _versions(spec: Object, groups: dict[str, Object]) -> Iterator[Fault]:
         if tag[1].startswith(("nightly", "latest")):
             yield "warn", "versions", where, f"Pods that pull {tag[1]!r} on different days disagree. Name a release."
         elif "rayproject/" in tag.string and (release := re.match(r"\d+\.\d+\.\d+", tag[1])):
+            if ray is None and (problem := ray_problem(release[0], "This image")):
+                yield "fail", "versions", where, problem
             ray = ray or (release[0], "another group has")
             if release[0] != ray[0]:
                 yield "fail", "versions", where, f"This is Ray {release[0]}, and {ray[1]} {ray[0]}. Make them equal."

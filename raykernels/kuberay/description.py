@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from .. import config
 from ..config import Bytes, Config, Seconds, Section
 from ..errors import InvalidRequest
+from ..model import Resources
 from ..policy.admission import covers, matches
 from ..policy.capacity import ISOLATED
 from ..policy.health import STORE_SHARE
@@ -111,12 +112,22 @@ class Description(Section, frozen=True, kw_only=True):
     expose: bool = False
     clients: tuple[str, ...] = ()
     managers: tuple[str, ...] = ()
+    sandbox: Literal["landlock", "bubblewrap", "bubblewrap-apparmor"] | None = None
+    """The sandbox that kernels' pods are made fit for. A default pod allows only Landlock."""
     pod: dict[str, Any] = {}
 
     def since(self, *release: int) -> bool:
         """Whether the operator is that release of KubeRay or a later one."""
         ours = [int(number) for number in re.findall(r"\d+", self.kuberay)]
         return (*ours, 99) >= release  # `1.5` stands for its last patch
+
+    def groups_for(self, want: Resources, selector: dict[str, str], *, alone: bool) -> list[str]:
+        """Return the groups whose pods can hold a kernel. With `alone`, it needs a pod of its own."""
+        return [
+            name
+            for name, group in self.groups.items()
+            if group.isolated == alone and covers(group.ray_resources(), want) and matches(selector, self.labels(name))
+        ]
 
     def labels(self, group: str) -> dict[str, str]:
         return {GROUP_LABEL: group, **self.groups[group].labels}
@@ -168,12 +179,19 @@ def load(source: Source, name: str | None = None) -> File:
     except msgspec.ValidationError as error:
         problem, _, path = str(error).partition(" - at `$.")
         raise reader.error(path.rstrip("`"), f"{problem}.") from None
-    cluster = replace(cluster, ray=cluster.ray or importlib.metadata.version("ray"))
+    cluster = replace(cluster, ray=cluster.ray or _local_ray(reader))
     _check_cluster(cluster, reader)
     _check_pods(cluster.head, "head", reader)
     for group in cluster.groups:
         _check_group(cluster, group, reader)
     return File(cluster, _settings(cluster, data, reader), reader)
+
+
+def _local_ray(reader: Reader) -> str:
+    try:
+        return importlib.metadata.version("ray")
+    except importlib.metadata.PackageNotFoundError:
+        raise reader.error("ray", "this machine has no Ray to go by. Give the image's, as in 2.61.0.") from None
 
 
 def _check_name(name: str, most: int, place: str, reader: Reader, *, letter: bool = True) -> None:
@@ -202,8 +220,6 @@ def _check_cluster(cluster: Description, reader: Reader) -> None:
     for place, volume in (("state", cluster.state), ("scratch", cluster.scratch)):
         if volume.size < 64 * MIB:
             raise reader.error(f"{place}.size", f"this is {format_size(volume.size)}. Give a unit, as in 20Gi.")
-    if cluster.scratch.storage_class and not cluster.scratch.shared:
-        raise reader.error("scratch.storage_class", "only shared scratch has a class. Add `shared: true`.")
 
 
 def _check_image(image: str, place: str, reader: Reader) -> None:
@@ -285,11 +301,7 @@ def _profile(cluster: Description, name: str, given: dict[str, Any], reader: Rea
         raise reader.error(f"{place}.resources", "such a kernel gets all of its pod. Choose the size with `group`.")
     kind = {name: each for name, each in cluster.groups.items() if each.isolated == alone}
     want = {} if alone else {"CPU": 1, **profile.resources}
-    able = [
-        name
-        for name, each in kind.items()
-        if covers(each.ray_resources(), want) and matches(selector, cluster.labels(name))
-    ]
+    able = cluster.groups_for(want, selector, alone=alone)
     # Ray gives nodes labels of its own, which the file cannot know.
     if not able and not any(key.startswith("ray.io/") for key in selector):
         offers = "; ".join(f"{name} offers {format_resources(each.ray_resources())}" for name, each in kind.items())

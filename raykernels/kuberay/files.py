@@ -9,7 +9,7 @@ from msgspec import inspect
 
 from ..errors import InvalidRequest
 from ..jupyter import kernelspec
-from . import checks, manifests, reading, rights
+from . import checks, intent, manifests, reading, rights
 from .checks import Finding
 from .description import File, Source, load
 from .manifests import Object
@@ -74,7 +74,12 @@ def check(source: Source) -> list[Finding]:
         if not isinstance(document, dict):
             continue
         if "groups" in document and "kind" not in document:
-            return _findings(objects(load(source))[-1], reader)
+            file = load(source)
+            unmeant = [
+                Finding(severity, check, file.cluster.name, place, message, file.reader.line(place))
+                for severity, check, place, message in intent.faults(file)
+            ]
+            return _findings(manifests.of_cluster(file)[-1], reader) + unmeant
         try:
             listed = str(document.get("kind")).endswith("List")
             for each in document.get("items") or [] if listed else [document]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from .description import MIB, RELAY_PORT, SCRATCH, STATE, Description, File, Group, Pods
+from .description import MIB, RELAY_PORT, SCRATCH, STATE, Description, File, Group, Pods, Volume
 from .merging import merged
 
 Object = dict[str, Any]
@@ -20,7 +20,11 @@ STEWARD = "(until python -m raykernels kube steward; do sleep 5; done &)"
 
 A sidecar would not do: under autoscaler v2 no container is restarted.
 """
-_CONFINED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+_CONFINED: Object = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+_APPARMOR: dict[str | None, Object] = {
+    "bubblewrap": {"type": "Unconfined"},
+    "bubblewrap-apparmor": {"type": "Localhost", "localhostProfile": "raykernels-bwrap"},
+}
 _VERSIONS = {
     "RayCluster": "ray.io/v1",
     "NetworkPolicy": "networking.k8s.io/v1",
@@ -73,11 +77,13 @@ def _claims(cluster: Description) -> list[Object]:
         wanted.append(("-scratch", cluster.scratch, "ReadWriteMany"))
     claims = []
     for suffix, volume, mode in wanted:
-        spec: Object = {"accessModes": [mode], "resources": {"requests": {"storage": quantity(volume.size)}}}
-        if volume.storage_class is not None:
-            spec["storageClassName"] = volume.storage_class
-        claims.append(named(cluster, "PersistentVolumeClaim", suffix, spec=spec))
+        claims.append(named(cluster, "PersistentVolumeClaim", suffix, spec=_claim(volume, mode)))
     return claims
+
+
+def _claim(volume: Volume, mode: str) -> Object:
+    spec: Object = {"accessModes": [mode], "resources": {"requests": {"storage": quantity(volume.size)}}}
+    return spec if volume.storage_class is None else {**spec, "storageClassName": volume.storage_class}
 
 
 def _policies(cluster: Description) -> list[Object]:
@@ -158,6 +164,9 @@ def _template(cluster: Description, pods: Pods, priority: str) -> Object:
     scratch: Object = {"emptyDir": {"sizeLimit": quantity(cluster.scratch.size)}}
     if cluster.scratch.shared:
         scratch = {"persistentVolumeClaim": {"claimName": f"{cluster.name}-scratch"}}
+    elif isinstance(pods, Group) and not pods.isolated and not pods.batch:
+        # The kubelet evicts a pod whose emptyDir is too full, with everybody's kernels. A volume only refuses writes.
+        scratch = {"ephemeral": {"volumeClaimTemplate": {"spec": _claim(cluster.scratch, "ReadWriteOnce")}}}
     env = _token(cluster)
     if not getattr(pods, "gpus", 0):
         env.append({"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"})  # a CUDA image would see all of its node's
@@ -229,6 +238,15 @@ def _worker(file: File, name: str, group: Group) -> Object:
         for amounts in spec["containers"][0]["resources"].values():
             amounts[group.gpu_resource] = str(group.gpus)
         spec["tolerations"] = [{"key": group.gpu_resource, "operator": "Exists", "effect": "NoSchedule"}]
+    if file.cluster.sandbox in _APPARMOR:
+        # Bubblewrap needs a user namespace, mounts, and a /proc with nothing masked. Kubernetes allows the last only in
+        # a pod that has a user namespace itself.
+        spec["hostUsers"] = False
+        spec["containers"][0]["securityContext"] = _CONFINED | {
+            "procMount": "Unmasked",
+            "seccompProfile": {"type": "Unconfined"},
+            "appArmorProfile": _APPARMOR[file.cluster.sandbox],
+        }
     if group.isolated:
         template["metadata"]["labels"] = {ISOLATED_LABEL: "true"}
     return _with_users(file, template, group, f"groups.{name}")

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import functools
-import os
+import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import httpx2
 import yaml
-from lightkube import ApiError, Client, ConfigError, KubeConfig
+from lightkube import ApiError, Client, ConfigError
 from lightkube.generic_resource import GenericGlobalResource, GenericNamespacedResource, create_api_info
 from lightkube.types import PatchType
 
 from ..errors import AccessDenied, ClusterUnreachable, InvalidRequest, RayKernelsError
 from ..net.retry import Backoff
+from . import kubeconfig
 from .manifests import Object, api_version
 
 TRIES = 6
@@ -47,16 +49,9 @@ class Server:
     def __init__(self, namespace: str, context: str | None = None) -> None:
         self.namespace = namespace
         try:
-            # lightkube would prefer a pod's own account even to an explicit KUBECONFIG.
-            files = [file for file in os.environ.get("KUBECONFIG", "").split(os.pathsep) if file]
-            if files or context:
-                configs = [KubeConfig.from_file(file) for file in files or ["~/.kube/config"]]
-            else:
-                configs = [KubeConfig.from_env()]
-            context = context or next((each.current_context for each in configs if each.current_context), None)
-            config = next((each for each in configs if context in each.contexts), configs[0]).get(context)
-            assert config
-            self._client = Client(config, field_manager="raykernels", timeout=httpx2.Timeout(20, connect=5))
+            with tempfile.TemporaryDirectory() as private:
+                config = kubeconfig.load(context, Path(private))
+                self._client = Client(config, field_manager="raykernels", timeout=httpx2.Timeout(20, connect=5))
         except (ConfigError, OSError, KeyError, TypeError, AttributeError, ValueError, yaml.YAMLError) as error:
             # A YAML error quotes the file, which holds credentials.
             cause = "the kubeconfig is not valid YAML" if isinstance(error, yaml.YAMLError) else error

@@ -7,6 +7,7 @@ name: kernels
 namespace: ray
 image: registry.example.org/raykernels-worker:latest  # yours, with Ray and raykernels[kuberay]
 suspend_after: 4h  # with no kernels and no jobs
+# sandbox: bubblewrap  # for users who are kept apart, on machines with Linux before 6.12
 managers: []       # who may run `kube up`: ServiceAccount/NAME, User/NAME, Group/NAME
 
 head: {cpus: 2, memory: 8Gi}

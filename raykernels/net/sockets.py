@@ -25,7 +25,8 @@ _receive, _option = zmq.backend.Socket.recv, zmq.backend.Socket.get
 
 def new_socket(kind: int, **options: Any) -> zmq.Socket[bytes]:
     context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
-    context.set(zmq.MAX_SOCKETS, 16384)  # counts only before the first socket, which is when it matters
+    # This counts only before the first socket, which is when it matters.
+    context.set(zmq.MAX_SOCKETS, min(16384, context.get(zmq.SOCKET_LIMIT)))
     socket = context.socket(kind)
     for name, value in {"linger": 0, **options}.items():
         setattr(socket, name, value)

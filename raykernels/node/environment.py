@@ -23,6 +23,10 @@ INHERITED = (
     *("PATH", "HOME", "USER", "LOGNAME", "SHELL", "LANG", "LANGUAGE", "LC_*", "TZ", "XDG_*", "TMPDIR"),
     *("PYTHON*", "IPYTHONDIR", "JUPYTER_PATH", "JUPYTER_*_DIR", "CONDA_*", "PIP_*", "UV_*"),
     *("LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH", "NVIDIA_*", "OPENBLAS_CORETYPE", "JAVA_HOME", "R_HOME", "R_LIBS*"),
+    # How accelerators are numbered and found. The variables that choose among them come with each kernel's claim.
+    *("CUDA_DEVICE_ORDER", "ROCR_VISIBLE_DEVICES", "ROCM_PATH", "HSA_*", "ZE_FLAT_DEVICE_HIERARCHY", "ASCEND_*_PATH"),
+    *("TPU_ACCELERATOR_TYPE", "TPU_TOPOLOGY*", "TPU_WORKER_*", "TPU_*_BOUNDS", "TPU_SKIP_MDS_QUERY"),
+    *("HABANA_*_PATH", "GC_KERNEL_PATH"),
     *("SSL_CERT_*", "*_CA_BUNDLE", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy"),
 )
 """The node's variables that a template, and so every kernel, inherits."""
@@ -55,9 +59,9 @@ def python_command(module: str) -> list[str]:
     return [sys.executable, "-Xfrozen_modules=off", "-m", f"{__package__}.{module}"]
 
 
-def short_tmp() -> str:
-    """Return a temporary folder with a short path, since a Unix socket's path holds only about 100 bytes."""
-    return folder if len(folder := tempfile.gettempdir()) < 50 else "/tmp"
+def short_tmp(longest: int = 49) -> str:
+    """Return a temporary folder of at most `longest` bytes, since a Unix socket's path holds only about 100."""
+    return folder if len(os.fsencode(folder := tempfile.gettempdir())) <= longest else "/tmp"
 
 
 def scratch_root(config: Config) -> Path:

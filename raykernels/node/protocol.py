@@ -17,6 +17,9 @@ SANDBOXED = "-sandboxed"
 """The suffix of a template's second socket, on which a SandboxSpec is sent before the Claim."""
 CHECKPOINTS_VARIABLE = "RAYKERNELS_CHECKPOINTS"
 """The variable of a claim that holds the folder for automatic checkpoints, if they are turned on."""
+REQUEST = "raykernels_request"
+REPLY = "raykernels_reply"
+"""The shell message that the agent in a kernel answers, and its answer."""
 LIST_PACKAGES = "raykernels_list_packages_request"
 FREEZE_PACKAGES = "raykernels_freeze_packages_request"
 """These two are shell messages, which the kernel answers."""
@@ -42,13 +45,15 @@ class SandboxSpec(Struct, frozen=True, tag="Walls"):
     hidden: tuple[str, ...] = ()
     """Paths that the sandbox does not see, even inside a folder that it does see."""
     gpus: tuple[str, ...] = ()
-    """The device files of the kernel's GPUs."""
+    """The device files of the kernel's accelerators."""
     ray: bool = False
     shm: int = 0
     processes: int = 0
     file_size: int = 0
     inodes: tuple[int, ...] = ()
     """The inodes of the scratch and the mounts. If one of those folders is made anew, the spec no longer matches."""
+    alone: bool = False
+    """Whether the kernel has the node to itself."""
 
 
 class Limits(Struct, frozen=True, tag="Ceiling"):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from ..units import format_size
 
 if TYPE_CHECKING:
+    from ..config import Config
     from ..wire.health import NodeHealth, NodeShm, Platform, Verdict, Versions
 
     Finding = tuple[Verdict, str]
@@ -255,7 +256,7 @@ def judge_scratch(nodes: Sequence[NodeHealth], autoscaling: bool) -> Finding:
     return worst(verdict for verdict, _ in findings), " ".join(text for _, text in findings)
 
 
-def judge_isolation(nodes: Sequence[NodeHealth], default: str) -> Finding:
+def judge_isolation(nodes: Sequence[NodeHealth], default: str, config: Config | None = None) -> Finding:
     verdict: Verdict = "ok"
     parts = []
     for level in dict.fromkeys([default, *(level for node in nodes for level in node.isolation)]):
@@ -273,12 +274,30 @@ def judge_isolation(nodes: Sequence[NodeHealth], default: str) -> Finding:
             verdict = "fail" if unable == len(nodes) and level != "node" else "warn"
     if verdict != "ok":
         parts.append(f"The default is {default}: prepare the nodes for it, or change `isolation` in the config.")
+    if config and (cautions := list(_isolation_cautions(nodes, config))):
+        verdict = worst([verdict, "warn"])
+        parts += cautions
     sandboxes = [(node.sandbox, node.label) for node in nodes if node.sandbox]
     told = ((f"{box.method}: {'; '.join(box.gaps.values()) or 'every promise holds'}", at) for box, at in sandboxes)
     parts += [f"On {_some(labels)} a sandbox is by {text}." for text, labels in _grouped(told).items()]
     if verdict == "ok" and default != "process" and any(box.gaps for box, _ in sandboxes):
         verdict = "warn"
     return verdict, " ".join(parts)
+
+
+def _isolation_cautions(nodes: Sequence[NodeHealth], config: Config) -> Iterator[str]:
+    """Yield who would get no kernel, or no sandbox, although they do not rely on the default isolation."""
+    users = [f"the profile {name}" for name, profile in config.profiles.items() if profile.isolation == "sandbox"]
+    users += ["a user with a credential"] * (config.users.isolation == "sandbox")
+    if users and (unable := [node.label for node in nodes if node.isolation.get("sandbox")]):
+        yield f"On {_some(unable)} no kernel starts for {' or '.join(users)}."
+    if not config.sandbox.on_single_use_nodes:
+        yield "A kernel on a single-use node has no sandbox, so it can read Ray's token and control the cluster."
+
+
+def list_warnings(nodes: Sequence[NodeHealth]) -> str:
+    warnings = _grouped((warning, node.label) for node in nodes for warning in node.warnings)
+    return " ".join(f"{_some(labels)}: {warning}" for warning, labels in warnings.items())
 
 
 def _describe(versions: Versions) -> str:

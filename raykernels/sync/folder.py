@@ -10,6 +10,7 @@ import contextlib
 import errno
 import os
 import stat
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +18,7 @@ from typing import BinaryIO, NamedTuple
 
 from ..errors import RayKernelsError
 from ..wire.files import FOLDER, OTHER, Stamp
+from . import names
 
 BY_DESCRIPTOR = os.open in os.supports_dir_fd
 _SAFELY = sum(getattr(os, flag, 0) for flag in ("O_NOFOLLOW", "O_NONBLOCK", "O_BINARY"))
@@ -25,9 +27,10 @@ _JUNCTION = 0xA0000003
 
 def split(path: str) -> list[str]:
     parts = path.split("/") if path else []
-    forbidden = "\0" if BY_DESCRIPTOR else "\0\\:"
-    if any(part in ("", ".", "..") for part in parts) or any(mark in path for mark in forbidden):
+    if any(part in ("", ".", "..") for part in parts) or "\0" in path:
         raise OSError(errno.EINVAL, "not a plain path within the folder")
+    if sys.platform == "win32":
+        names.check_for_windows(parts)
     return parts
 
 
@@ -37,6 +40,10 @@ def printable(name: str) -> str:
 
 
 def stamp_of(status: os.stat_result) -> Stamp:
+    if stat.S_ISREG(status.st_mode) and sys.platform == "win32":
+        # Here stat and fstat disagree: on the meaning of ctime, and on whether a name makes a file executable.
+        changed = max(getattr(status, "st_birthtime_ns", status.st_ctime_ns), status.st_mtime_ns)
+        return Stamp("file", status.st_size, status.st_mtime_ns, changed, status.st_mode & 0o644)
     if stat.S_ISREG(status.st_mode):
         return Stamp("file", status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_mode & 0o777)
     return FOLDER if stat.S_ISDIR(status.st_mode) and getattr(status, "st_reparse_tag", 0) != _JUNCTION else OTHER
@@ -70,6 +77,10 @@ class Inside(NamedTuple):
         except FileNotFoundError:
             return None
 
+    def check_spelling(self, name: str) -> None:
+        """Raise `UnusableName` if this disk takes `name` for an entry that is spelt in another case."""
+        names.check_spelling(self.at(name), self.fd)
+
     def open(self, name: str, flags: int = os.O_RDONLY, mode: int = 0o600) -> BinaryIO:
         if self.look(name) in (FOLDER, OTHER):
             raise OSError(errno.ELOOP, "not a plain file")
@@ -80,6 +91,7 @@ class Inside(NamedTuple):
         return open(fd, "r+b") if flags & os.O_RDWR else open(fd, "rb")
 
     def child(self, name: str, create: bool) -> Inside:
+        self.check_spelling(name)
         if (found := self.look(name)) is None and create:
             with contextlib.suppress(FileExistsError):
                 os.mkdir(self.at(name), dir_fd=self.fd)
@@ -149,8 +161,9 @@ class Folder:
     def look(self, path: str) -> Stamp | None:
         try:
             with self.beside(path) as (inside, name):
+                inside.check_spelling(name)
                 return inside.look(name)
-        except (FileNotFoundError, NotADirectoryError):
+        except (FileNotFoundError, NotADirectoryError, names.UnusableName):
             return None
         except OSError:
             return OTHER

@@ -188,6 +188,7 @@ def _giving_up(
 
 
 def _expect(inside: Inside, name: str, expected: Stamp | None) -> None:
+    inside.check_spelling(name)
     if inside.look(name) != expected:
         raise _Stale
 

@@ -11,6 +11,7 @@ from ..errors import RayKernelsError
 from ..wire.files import FOLDER, OTHER, Stamp
 from . import rules as sync
 from .folder import Folder, Inside, printable
+from .names import UnusableName
 from .rules import Limits, Rules, Scope, Weight, above
 
 _MAX_RULES = 128 * 2**10
@@ -127,7 +128,7 @@ class Scan:
                         self._visit(inside, path, part, room, named=True)
                 except _Full:
                     continue
-                except (FileNotFoundError, NotADirectoryError):
+                except (FileNotFoundError, NotADirectoryError, UnusableName):
                     pass
             found.add(part)
             found.ways.update(above(path))

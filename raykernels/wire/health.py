@@ -137,6 +137,8 @@ class NodeHealth(Struct, frozen=True, kw_only=True):
     """For each isolation level, the reason why the node cannot give it, or None if it can."""
     sandbox: SandboxInfo | None = None
     relay_problem: str | None = None
+    warnings: tuple[str, ...] = ()
+    """What else would surprise a user of this node, each with its remedy."""
 
 
 class Check(Struct, frozen=True):

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ ip address add 192.0.2.2/24 dev near
 ip link set near up; ip link set far up
 ip route add default via 192.0.2.1
 "$@"
+exit
 """
 PROGRAM = """
 import json, psutil, raykernels, sys
@@ -30,6 +32,7 @@ def ray_runs():
 assert cli_json("ls") == [] and not ray_runs()
 with raykernels.start() as kernel:
     assert kernel.execute("import ray; ray.init(); ray.get(ray.remote(num_cpus=0)(lambda: 42).remote())").text == "42"
+    assert 'raylet' not in [child.name() for child in psutil.Process().children(recursive=True)]  # VS Code ends those
     assert [info["id"] for info in cli_json("ls")] == [kernel.id]
     listening = {c.laddr.ip.removeprefix("::ffff:") for c in psutil.net_connections() if c.status == "LISTEN"}
     cli("up", "--config", sys.argv[1])
@@ -56,10 +59,12 @@ def test_the_embedded_cluster(tmp_path):
     env.update(
         RAYKERNELS_HOME=str(tmp_path / "home"),
         HOME=str(tmp_path),
+        TMPDIR=(temporary := tempfile.mkdtemp(prefix="as-long-as-a-macs-" * 2, dir="/tmp")),
         PYTHONPATH=str(Path(__file__).parents[1] / "support"),
     )
     command = [*unshare, "sh", "-ec", WITH_A_NETWORK, "-", sys.executable, "-c", PROGRAM, config]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
+    shutil.rmtree(temporary)
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("Starting an embedded Ray") == 1
     assert json.loads(done.stdout) == [["127.0.0.1"], 0]

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+from configuring import configure
 from nobody import NOBODY, as_nobody
 from support import RayCluster, alive, cli, until, value
 
@@ -59,7 +60,7 @@ def own_folders(home):
 
 @pytest.fixture(scope="module")
 def nodes():
-    with RayCluster(cpus=4, gpus=2) as cluster:
+    with RayCluster(cpus=4, gpus=2, resources={"neuron_cores": 2}) as cluster:
         cluster.folder.chmod(0o755)
         for name in ("data", "homes/alice", "homes/bob", "secrets"):
             (cluster.folder / name).mkdir(parents=True)
@@ -464,6 +465,17 @@ def test_a_cgroup_stops_a_kernel_that_the_poll_does_not(nodes, start):
     until(lambda: not list(cgroup_limit._made(home.name)))
 
 
+def test_another_kind_of_accelerator_is_divided_and_a_sandbox_says_that_it_cannot_use_it(start, nodes, capsys):
+    cores = "import os\nos.environ['NEURON_RT_VISIBLE_CORES']"
+    first, second = (start(isolation="process", resources={**SMALL, "neuron_cores": count}) for count in (1, 0))
+    assert value(second, cores) == ""
+    assert second.resize({"neuron_cores": 1}).moved
+    assert {value(first, cores), value(second, cores)} == {"0", "1"}
+    second.close()
+    said = start(resources={**SMALL, "neuron_cores": 1}).execute("1").stderr + capsys.readouterr().err
+    assert "cannot use its neuron_cores" in said
+
+
 def test_a_node_serves_one_kernel_and_leaves(nodes, starter):
     options = {"cluster": nodes.address, "isolation": "node"}
     with pytest.raises(Infeasible, match="offers the resource 'isolated'"):
@@ -486,3 +498,16 @@ def test_a_node_serves_one_kernel_and_leaves(nodes, starter):
     assert (value(kernel, "6 * 7"), kernel.info().node_id) == (42, info.node_id)
     kernel.close()
     until(lambda: not nodes.ray(f"[n['Alive'] for n in ray.nodes() if n['NodeID'] == {info.node_id!r}][0]"))
+
+
+def test_a_single_use_node_has_no_sandbox_if_the_operator_says_so_and_its_user_is_told(nodes, starter, capsys):
+    config = CONFIG.format(folder=nodes.folder)
+    configure(nodes, config.replace("[sandbox]", "[sandbox]\non_single_use_nodes = false"))
+    try:
+        nodes.add_node("bare", 0, resources={"isolated": 1})
+        kernel = starter(cluster=nodes.address, isolation="node")
+        assert "no sandbox within it" in kernel.execute("1").stderr + capsys.readouterr().err
+        assert kernel.info().sandbox is None
+        assert value(kernel, f"open('{nodes.folder}/secrets/file').read()") == "secrets"
+    finally:
+        configure(nodes, config)

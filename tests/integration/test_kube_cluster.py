@@ -101,6 +101,21 @@ def test_a_missing_crd_is_named(plane):
     plane.without_crd.match("has no RayCluster resource. Install the KubeRay operator")
 
 
+@pytest.mark.parametrize("sandbox", ["bubblewrap", "bubblewrap-apparmor"])
+def test_a_pod_that_allows_bubblewrap_is_accepted_whole(plane, sandbox):
+    cluster = kuberay.render(yaml.safe_load(STARTER) | {"sandbox": sandbox})[-1]
+    until(lambda: plane.get("ServiceAccount", "default", "default"))
+    asked = cluster["spec"]["workerGroupSpecs"][0]["template"]["spec"]
+    del asked["priorityClassName"]
+    pod = {"metadata": {"name": "trial"}, "spec": asked}
+    made = plane.http.post(path_of("Pod", "default"), json=pod, params={"dryRun": "All", "fieldValidation": "Strict"})
+    assert made.is_success, made.text
+    kept = made.json()["spec"]
+    assert kept["hostUsers"] is False
+    assert kept["containers"][0]["securityContext"]["procMount"] == "Unmasked"
+    assert "ephemeral" in kept["volumes"][1]
+
+
 @pytest.mark.parametrize("release", ["1.7", "1.3"])
 def test_what_is_rendered_is_accepted_whole_and_its_pods_meet_the_restricted_standard(plane, release):
     namespace = f"team-{next(NUMBERS)}"

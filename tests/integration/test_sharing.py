@@ -62,6 +62,7 @@ def waiting_for(gate):
 def test_an_idle_kernel_gives_back_its_cpus_then_its_unused_gpus(own, start):
     kernel = start(num_cpus=2, num_gpus=1, memory="1Gi")
     kernel.execute("kept = 42")
+    kernel.execute("import sys; told = []; sys.addaudithook(lambda event, a: event == 'os.putenv' and told.append(a))")
     state_of(kernel, "parked")
     until(lambda: [own.free(name) for name in ("CPU", "GPU", "memory")] == [4, 2, 7 * 2**30])
     client = kernel.client()
@@ -71,6 +72,7 @@ def test_an_idle_kernel_gives_back_its_cpus_then_its_unused_gpus(own, start):
     taker = start(num_cpus=0, num_gpus=1)
     gpus = [value(k, "__import__('os').environ['CUDA_VISIBLE_DEVICES']") for k in (taker, kernel)]
     assert sorted(gpus) == ["0", "1"] and kernel.execute("kept").text == "42" and kernel.info().reserved
+    assert value(kernel, "(b'CUDA_VISIBLE_DEVICES', b'') in told"), "it must not see a GPU that it has given back"
 
 
 def test_kernels_that_waited_for_their_gpus_park_too(own, start):

@@ -29,7 +29,11 @@ def start_node():
 
     without = os.environ.get("TEST_RAY_WITHOUT", "").split()
     # The dashboard's process is slow to start, and queries cloud metadata addresses.
-    for method in ["start_api_server", *(METHODS[part] for part in without if part in METHODS)]:
+    if "--include-dashboard=true" in sys.argv:
+        serve_only_jobs()
+    else:
+        node.Node.start_api_server = lambda *arguments, **options: None
+    for method in (METHODS[part] for part in without if part in METHODS):
         setattr(node.Node, method, lambda *arguments, **options: None)
     if "metrics" in without:
         leave_out_dashboard_agent()
@@ -37,6 +41,17 @@ def start_node():
         fill_in = parameter.RayParams.update_if_absent
         parameter.RayParams.update_if_absent = lambda self, **given: fill_in(self, **given | {"worker_path": __file__})
     scripts.main()
+
+
+def serve_only_jobs():
+    """Leave out the dashboard's other modules. The one for usage statistics makes those queries."""
+    from ray._private import services
+
+    def start(command, kind, *arguments, stock=services.start_ray_process, **options):
+        modules = ["--modules-to-load=JobHead,NodeHead"] if kind == "dashboard" else []
+        return stock(command + modules, kind, *arguments, **options)
+
+    services.start_ray_process = start
 
 
 def leave_out_dashboard_agent():

@@ -37,7 +37,7 @@ class Access(Struct, frozen=True, kw_only=True):
 
     @classmethod
     def of(cls, relay_endpoint: RelayEndpoint, ray: str) -> Access:
-        host = ray.removeprefix("ray://").rpartition(":")[0]
+        host = re.sub(r":\d+$", "", ray.split("://")[-1].partition("/")[0])
         relays = [relay_endpoint.advertised]
         # The head's own address may not be routed from here.
         if relay_endpoint.advertised == relay_endpoint.address and host:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib.metadata
 import os
 import re
 import socket
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,9 +20,13 @@ import msgspec
 from ... import config, paths
 from ...cluster.bootstrap.orders import EMBEDDED_LABEL, QUIET, Order, Outcome
 from ...errors import ClusterUnreachable
+from ...policy.versions import check_ray
 from ...wire.calls import decode, encode
 
 START_WITHIN = 180
+URL = ("http://", "https://")
+_ORPHAN = "import subprocess, sys; print(subprocess.Popen(sys.argv[1:], stdout=sys.stderr).pid)"
+"""Starts a command and exits. VS Code kills every descendant of a kernel at its restart, but cannot find an orphan."""
 _OF_THE_USERS_JOB = ("RAY_ADDRESS", "RAY_JOB_CONFIG_JSON_ENV_VAR", "RAY_RUNTIME_ENV_HOOK")
 
 
@@ -50,7 +55,33 @@ def listening(address: str) -> bool:
     return True
 
 
+def _require_ray(purpose: str) -> None:
+    advice = "Use a cluster by its dashboard, which needs no Ray here: `raykernels up --address http://HEAD:8265`."
+    try:
+        check_ray(importlib.metadata.version("ray"), "This machine")
+    except importlib.metadata.PackageNotFoundError:
+        raise ClusterUnreachable(f"{purpose} needs Ray, which is not installed here. {advice}") from None
+    except ClusterUnreachable as error:
+        raise ClusterUnreachable(f"{error} {advice}") from None
+
+
+def check_embedded() -> None:
+    """Raise if this machine cannot run an embedded cluster."""
+    if system := {"win32": "Windows", "darwin": "macOS"}.get(sys.platform):
+        linux = "in WSL" if system == "Windows" else "in a Linux container"
+        raise ClusterUnreachable(
+            f"No cluster was given, and an embedded one cannot run on {system}, since kernels need Linux. Connect to "
+            f"one with `raykernels up --address http://HEAD:8265` or `raykernels login`, or run raykernels {linux}."
+        )
+    _require_ray("An embedded cluster")
+
+
 def boot(order: Order, *, embedded: bool = False) -> Outcome:
+    if order.address.startswith(URL):
+        from . import jobs
+
+        return _checked(jobs.boot(order))
+    _require_ray(f"The address {order.address}")
     if not listening(order.address):  # Ray would keep trying for minutes
         raise ClusterUnreachable(f"No Ray cluster answers at {order.address}. Check the address, and that it is up.")
     # Ray puts its driver's folder on the workers' import path, so that folder must be empty.
@@ -83,6 +114,8 @@ def local_ray(*, scan: bool) -> str | None:
         except OSError:
             return None
         return address if listening(address) else None
+    if sys.platform == "win32":  # no Ray there can run kernels
+        return None
     import psutil
 
     user = psutil.Process().username()
@@ -133,6 +166,7 @@ class Embedded:
             )
 
     def start(self, settings: config.Config | None = None, *, warm: bool = False) -> Outcome:
+        check_embedded()
         with filelock.FileLock(self.folder / "starting"):
             if outcome := self.running():
                 return outcome
@@ -148,25 +182,33 @@ class Embedded:
                 return self._launch(settings, warm)
 
     def _launch(self, settings: config.Config | None, warm: bool) -> Outcome:
+        import psutil
+
         self._outcome_file.unlink(missing_ok=True)
         with open(log := self.folder / "log", "wb") as output:
-            head = subprocess.Popen(
-                python_running("cluster.bootstrap.embedded"),
+            starter = subprocess.Popen(
+                [sys.executable, "-ISc", _ORPHAN, *python_running("cluster.bootstrap.embedded")],
                 stdin=subprocess.PIPE,
-                stdout=output,
+                stdout=subprocess.PIPE,
                 stderr=output,
                 cwd=paths.private_dir(self.folder / "empty"),
                 env=environment(QUIET),
                 start_new_session=True,
             )
-        assert head.stdin
-        with head.stdin:
-            head.stdin.write(encode(Order("", settings, warm=warm)))
-        threading.Thread(target=head.wait, daemon=True).start()  # This reaps it, if it exits before we do.
+        pid = int(starter.communicate(encode(Order("", settings, warm=warm)))[0])
+        head = psutil.Process(pid)
+
+        def has_exited() -> bool:
+            try:
+                return head.status() == psutil.STATUS_ZOMBIE
+            except psutil.NoSuchProcess:
+                return True
+
         deadline = time.monotonic() + START_WITHIN
         while (outcome := self._outcome()) is None:
-            if head.returncode is not None or time.monotonic() > deadline:
-                head.terminate()
+            if has_exited() or time.monotonic() > deadline:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    head.terminate()
                 last = "".join(log.read_text(errors="replace").strip().splitlines()[-1:])
                 raise ClusterUnreachable(
                     f"The embedded Ray did not start: {last} If this machine is busy, try again. {log} has more."

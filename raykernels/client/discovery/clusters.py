@@ -12,6 +12,7 @@ from pathlib import Path
 from ...cluster.bootstrap.orders import Order, Outcome
 from ...config import Config
 from ...errors import AccessDenied, ClusterUnreachable, InvalidRequest
+from ...policy.versions import check_ray
 from ..terminal import say
 from . import access, booting
 from .access import Access
@@ -103,6 +104,8 @@ def _named(cluster: object) -> Endpoint:
         if (endpoint := _local()) is None:
             raise ClusterUnreachable("No Ray is running on this machine. Start one with `ray start --head`.")
         return endpoint
+    if cluster.lower().startswith(booting.URL) or re.fullmatch(r"[^/\s]+:8265(/.*)?", cluster):
+        return _at(_dashboard_url(cluster))
     if re.fullmatch(r"ray://[^:/\s]+", cluster):
         cluster += ":10001"
     if re.fullmatch(r"(ray://)?(\[[0-9a-fA-F:]+\]|[^:/\s]+):\d+", cluster):
@@ -110,14 +113,21 @@ def _named(cluster: object) -> Endpoint:
     if cluster in access.saved_names() and (saved := access.load(file := access.named(cluster))):
         fetch = _fetcher(saved.ray) if saved.ray else None
         return Endpoint(f"the saved cluster {cluster!r}", saved, fetch, saved.ray, file)
-    if cluster.startswith(("http://", "https://")):
-        raise ClusterUnreachable(
-            f"{cluster!r} looks like Ray's dashboard. Give ray://HEAD:10001, or HEAD:6379 on a node."
-        )
     known = f"Saved: {', '.join(names)}." if (names := access.saved_names()) else "None is saved."
     raise ClusterUnreachable(
-        f"{cluster!r} is neither a saved cluster nor a Ray address (HOST:PORT or ray://HOST:PORT). {known}"
+        f"{cluster!r} is neither a saved cluster nor a Ray address (http://HEAD:8265 or HEAD:6379). {known}"
     )
+
+
+def _dashboard_url(text: str) -> str:
+    """Return the URL of a dashboard's root. The one in a browser's address bar has a page's name after it."""
+    root = r"(?:\[[0-9a-f:]+\]|[\w.-]+)(?::\d{1,5})?(?:/[!-~]*?)?"
+    found = re.fullmatch(rf"(?:(https?)://)?({root})(?:[?#].*)?", text.strip(), re.A | re.I)
+    if found is None:  # It is not quoted, since it may hold a password.
+        raise InvalidRequest(
+            "Write the dashboard's address as http://HEAD:8265 or https://HOST/PATH. A login goes in RAY_JOB_HEADERS."
+        )
+    return f"{(found[1] or 'http').lower()}://{found[2].rstrip('/')}"
 
 
 def _access(outcome: Outcome, address: str | None = None) -> Access:
@@ -137,6 +147,7 @@ def _at(address: str) -> Endpoint:
 def _embedded() -> Endpoint:
     def fetch() -> Access:
         if not Embedded().running():
+            booting.check_embedded()
             say("Starting an embedded Ray on this machine. It stops when unused, or with `raykernels down`.")
         return _access(Embedded().start())
 
@@ -145,6 +156,7 @@ def _embedded() -> Endpoint:
 
 
 def _in_process() -> Endpoint:
+    check_ray(sys.modules["ray"].__version__, "This process")
     from ...cluster.bootstrap import driver
 
     address = driver.address()

@@ -7,12 +7,9 @@ their job's runtime_env and import path, and a user's must not reach everybody's
 from __future__ import annotations
 
 import asyncio
-import importlib.metadata
 import logging
 import os
-import re
 import sys
-from pathlib import Path
 from typing import Any
 
 import ray
@@ -27,62 +24,30 @@ from ...model import RAY_NAMESPACE
 from ...net.retry import Backoff
 from ...net.rpc import ActorDied
 from ...net.tasks import limited
+from ...policy.versions import release
 from ...wire import service as ops
 from ...wire.calls import Failure, decode, encode
 from ...wire.service import Settings
 from .. import actors, service
 from ..actors import CONTROLLER, RELAY, successors
+from .inspection import PACKAGE, inspector, requirements
 from .orders import Order, Outcome
 
-PACKAGE = Path(__file__).parents[2]
 START_WITHIN = 900
 """Long enough for pip to install our dependencies on the head."""
 
 
-def _inspector() -> Any:
-    """A function that is pickled by value, so it runs on nodes that lack raykernels."""
-
-    def inspect(requirements: list[str], folder: str | None = None) -> tuple[str | None, list[str]]:
-        """The fingerprint of the raykernels here, and the requirements that are not met."""
-        import hashlib
-        import importlib.metadata
-        import importlib.util
-        import pathlib
-
-        from packaging.requirements import Requirement
-
-        def met(requirement: Requirement) -> bool:
-            try:
-                return requirement.specifier.contains(importlib.metadata.version(requirement.name), prereleases=True)
-            except importlib.metadata.PackageNotFoundError:
-                return False
-
-        needed = [r for r in map(Requirement, requirements) if not r.marker or r.marker.evaluate({"extra": ""})]
-        missing = [f"{r.name}{r.specifier}" for r in needed if r.name != "ray" and not met(r)]
-        if folder is None and (spec := importlib.util.find_spec("raykernels")) and spec.origin:
-            folder = str(pathlib.Path(spec.origin).parent)
-        if folder is None:
-            return None, missing
-        sources = b"".join(file.read_bytes() for file in sorted(pathlib.Path(folder).rglob("*.py")))
-        return hashlib.sha256(sources).hexdigest()[:12], missing
-
-    return inspect
-
-
 def this_build() -> str:
-    return str(_inspector()([], str(PACKAGE))[0])
+    return str(inspector()([], str(PACKAGE))[0])
 
 
 def what_nodes_lack() -> dict[str, Any]:
     """The runtime_env that brings this raykernels to the nodes; empty if they have it."""
-    try:
-        requirements = importlib.metadata.requires("raykernels") or []
-    except importlib.metadata.PackageNotFoundError:
-        requirements = []
-    task = ray.remote(_inspector())
+    task = ray.remote(inspector())
+    needed = requirements()
     nodes = sorted((node for node in ray.nodes() if node["Alive"]), key=lambda n: service.HEAD not in n["Resources"])
     pinned = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes[:32]]
-    asked = [task.options(num_cpus=0, scheduling_strategy=node).remote(requirements) for node in pinned]
+    asked = [task.options(num_cpus=0, scheduling_strategy=node).remote(needed) for node in pinned]
     answers = []
     for answer in ray.wait(asked, num_returns=len(asked), timeout=60)[0]:
         with logs.ignoring("inspect a node", RayError):
@@ -95,18 +60,14 @@ def what_nodes_lack() -> dict[str, Any]:
     return lacking
 
 
-def _release(text: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", text)]
-
-
 def _connect(address: str, **options: Any) -> None:
     try:
         ray.init(address, namespace=RAY_NAMESPACE, log_to_driver=False, logging_level=logging.ERROR, **options)
     except Exception as error:
         gist = (str(error).strip().splitlines() or [repr(error)])[-1][:400].rstrip(".")
         raise ClusterUnreachable(
-            f"Could not join the Ray cluster at {address}: {gist}. From outside the cluster, use ray://HEAD:10001 "
-            "with the cluster's Python and Ray."
+            f"Could not join the Ray cluster at {address}: {gist}. The address of its dashboard, http://HEAD:8265, "
+            "works with any Python and Ray."
         ) from None
 
 
@@ -118,7 +79,7 @@ async def put_up(order: Order, *, embedded: bool = False) -> Outcome:
     if current and config.state_dir != current.config.state_dir:
         raise InvalidRequest("state_dir cannot change while the service is up. Run `raykernels down` first.")
     newer = current and order.upgrade and current.build != build
-    if current and newer and _release(current.release) > _release(__version__):
+    if current and newer and release(current.release) > release(__version__):
         notes.append(f"The cluster runs raykernels {current.release}, which is newer than this one, and keeps it.")
         newer = False
     running = current and (actors.find(CONTROLLER) or actors.find(RELAY))
@@ -195,12 +156,15 @@ async def _obey(order: Order) -> Outcome:
     return await (take_down(order) if order.down else put_up(order))
 
 
+def obey(order: Order) -> Outcome:
+    try:
+        return asyncio.run(_obey(order))
+    except RayKernelsError as error:
+        return Outcome(failure=Failure.of(0, error))
+
+
 def main() -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Ray prints
-    try:
-        outcome = asyncio.run(_obey(decode(sys.stdin.buffer.read(), Order)))
-    except RayKernelsError as error:
-        outcome = Outcome(failure=Failure.of(0, error))
     with answers:
-        answers.write(encode(outcome))
+        answers.write(encode(obey(decode(sys.stdin.buffer.read(), Order))))

@@ -61,7 +61,7 @@ def main() -> None:
     folder = paths.private_dir(paths.home() / "embedded")
     with filelock.FileLock(folder / "running", timeout=10):
         # Ray's default folder belongs to whichever user of the machine came first.
-        session = tempfile.mkdtemp(prefix="raykernels-", dir=short_tmp())
+        session = tempfile.mkdtemp(prefix="raykernels-", dir=short_tmp(18))  # Ray's sockets lie deep within it
         os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
         os.environ.setdefault("REPORTER_UPDATE_INTERVAL_MS", "600000")  # statistics for a dashboard that is not there
         try:

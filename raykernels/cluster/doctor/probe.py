@@ -21,7 +21,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ... import __version__, paths
-from ...config import Config, Sandbox
+from ...config import Config, Sandbox, Users
 from ...net.rpc import handler
 from ...net.tasks import limited
 from ...node.linux import mounts, shm
@@ -31,6 +31,7 @@ from ...units import format_duration
 from ...wire.calls import ProtocolError, decode, encode
 from ...wire.health import Check, Diagnose, Diagnosis, NodeHealth, NodeShm, ProbeShm, Scratch, ShmReport, Versions
 from ..private import store
+from . import pitfalls
 
 STEP_TIMEOUT = 3.0
 """How long a node waits for its raylet, the relay or its scratch disk."""
@@ -42,6 +43,7 @@ class HealthRequest(Struct):
     scratch_dir: str | None
     relay: str | None
     sandbox: Sandbox = Sandbox()
+    uses_sandboxes: bool = False
 
 
 class Answer(Struct):
@@ -73,7 +75,10 @@ class Doctor:
     async def diagnose(self, op: Diagnose) -> Diagnosis:
         config = self._config()
         relay = self._relay()
-        answers = await self._examine_nodes(op.timeout, HealthRequest(config.scratch_dir, relay, config.sandbox))
+        levels = {config.isolation, *(profile.isolation for profile in config.profiles.values())}
+        uses_sandboxes = "sandbox" in levels or config.users != Users() or bool(config.groups)
+        wanted = HealthRequest(config.scratch_dir, relay, config.sandbox, uses_sandboxes)
+        answers = await self._examine_nodes(op.timeout, wanted)
         report = _report(answers)
         nodes = [answer.health for answer in answers if answer.health]
         checks = [Check("nodes", *health.judge_answers(nodes, len(answers)))]
@@ -82,8 +87,10 @@ class Doctor:
                 Check("versions", *health.judge_versions(nodes, op.client)),
                 Check("relay", *health.judge_relay(nodes, relay)),
                 Check("scratch", *health.judge_scratch(nodes, self._autoscaling())),
-                Check("isolation", *health.judge_isolation(nodes, config.isolation)),
+                Check("isolation", *health.judge_isolation(nodes, config.isolation, config)),
             ]
+        if warnings := health.list_warnings(nodes):
+            checks.append(Check("hosts", "warn", warnings))
         if self._check_state and (state := await self._check_state()):
             checks.append(state)
         address = await asyncio.to_thread(store.dashboard_address)
@@ -143,6 +150,7 @@ def _examine(node: dict[str, Any], request: bytes) -> bytes:
             isolation=levels,
             sandbox=None if levels["sandbox"] else isolation.describe(wanted.sandbox),
             relay_problem=wanted.relay and _dial(wanted.relay),
+            warnings=tuple(pitfalls.of_this_node(node["Resources"], sandboxes=wanted.uses_sandboxes)),
         )
     return encode(answer)
 

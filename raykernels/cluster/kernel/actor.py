@@ -7,7 +7,7 @@ import ray
 from ...node.supervisor.confinement import RayNode
 from .. import actors
 from ..backend import Backend
-from ..private import drain
+from ..private import accelerators, drain
 from .spare import Spare
 
 
@@ -17,5 +17,11 @@ class KernelActor(actors.Served):
         actors.run_ahead_of_batch()
         context = ray.get_runtime_context()
         this = actors.RayHandle(name, context.current_actor)
-        node = RayNode(context.gcs_address, drain.usable_cpus, dict(context.runtime_env))
+        node = RayNode(
+            context.gcs_address,
+            drain.usable_cpus,
+            dict(context.runtime_env),
+            accelerators.kinds(),
+            accelerators.variables,
+        )
         self.dispatcher = Spare(name, Backend(), node, this.kill).dispatcher

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from ... import logs
 from ...errors import RayKernelsError
-from ...model import KernelInfo, Resources
+from ...model import Devices, KernelInfo, Resources
 from ...net.retry import Backoff
 from ...net.rpc import ActorDied
 from ...net.tasks import TaskGroup
@@ -40,7 +40,7 @@ class _Part:
     resources: Resources
     group: Group | None = None
     placeholder: Placeholder | None = None
-    gpu_ids: list[str] = field(default_factory=list)
+    devices: Devices = field(default_factory=dict)
     borrowed: bool = False
     """The kernel uses them although Ray has yet to grant them."""
     tasks: TaskGroup = field(default_factory=TaskGroup)
@@ -88,8 +88,13 @@ class Reservation:
         return sum(part.resources.get("CPU", 0) for part in self._parts if part.borrowed)
 
     @property
-    def gpu_ids(self) -> list[str]:
-        return [gpu for part in self._parts for gpu in part.gpu_ids]
+    def devices(self) -> Devices:
+        found: Devices = {}
+        for part in self._parts:
+            for kind, ids in part.devices.items():
+                if ids:  # Ray gives them in no order, and several parts may be shares of one device
+                    found[kind] = sorted({*found.get(kind, ()), *ids}, key=lambda name: (len(name), name))
+        return found
 
     async def _preemptor(self) -> Handle | None:
         return await self._backend.find_actor(f"preemptor-{self._node_id}")
@@ -126,10 +131,10 @@ class Reservation:
                     need |= part.resources
             if need:
                 taken, story = await self._backend.evict(await self._preemptor(), self._label, need, EVICT_WITHIN)
-                parts += [_Part(held.resources, placeholder=held, gpu_ids=held.gpu_ids) for held in taken]
+                parts += [_Part(held.resources, placeholder=held, devices=held.devices) for held in taken]
                 self.story += story
             for part in parts:
-                part.gpu_ids = await part.group.gpu_ids() if part.group else part.gpu_ids
+                part.devices = await part.group.devices() if part.group else part.devices
             while parts:
                 self._add(parts.pop(0))
             return True
@@ -144,7 +149,7 @@ class Reservation:
         """Take over the group that the controller made for the request while it waited."""
         group = self._backend.find_group(name)
         self._add(part := _Part(group.resources, group))
-        part.gpu_ids = await group.gpu_ids()
+        part.devices = await group.devices()
 
     async def exchange(self, name: str, want: Resources) -> bool:
         """Give up that group, and take the same in parts. Ray needs a moment to see that they are free."""

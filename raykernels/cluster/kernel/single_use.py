@@ -14,9 +14,8 @@ from ..private.drain import drain
 
 async def take_node(assignment: Assignment) -> None:
     """Close the node to other work. Call this once the kernel has its actor and resources, before its code runs."""
-    await asyncio.to_thread(
-        isolation.describe, assignment.config.sandbox
-    )  # no node is spent on a kernel that cannot start
+    if (settings := assignment.config.sandbox).on_single_use_nodes:  # no node is spent on a kernel that cannot start
+        await asyncio.to_thread(isolation.describe, settings, alone=True)
     try:
         refusal = await asyncio.to_thread(
             drain, assignment.info.node_id or "", f"it served the kernel {assignment.info.id}"

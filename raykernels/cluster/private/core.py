@@ -42,6 +42,14 @@ def offer_package(uri: str, data: bytes) -> None:
         packaging.upload_package_to_gcs(uri, data)
 
 
+def take_package(address: str, uri: str) -> bytes:
+    """Return and delete what was uploaded through the dashboard. This process need not have joined Ray."""
+    gcs = ray._raylet.GcsClient(address=address)  # type: ignore[attr-defined]
+    data: bytes = gcs.internal_kv_get(uri.encode())
+    gcs.internal_kv_del(uri.encode(), False)
+    return data
+
+
 def lighten_if_our_actor() -> None:
     """Call this as an actor's class is imported, which is before Ray reads its arguments.
 
@@ -84,4 +92,10 @@ def connection_identity() -> object:
 
     if client.is_connected():
         return client.get_context().client_worker._client_id
-    return ray.get_runtime_context().get_session_name()
+    return session_name()
+
+
+def session_name() -> str:
+    """Return the name of this run of the cluster. Ray 2.52 has no public call for it."""
+    node: Any = ray._private.worker._global_node
+    return str(node.session_name)

@@ -27,6 +27,7 @@ from ...wire.frames import Kind, Refused
 from ...wire.journal import Part
 from ...wire.service import SERVICE, DropActor, HolderExited, Principal, RelayEndpoint, WhereIsRelay
 from .. import actors, service
+from ..private import core
 from ..store import Store
 from .blobs import Blobs
 from .credentials import Credentials, check_allowed
@@ -113,7 +114,7 @@ class Relay(actors.Served):
         async def bind(port: int) -> None:
             socket.bind(f"tcp://{host}:{port or '*'}")
 
-        file, session = self._store.folder / "relay.json", ray.get_runtime_context().get_session_name()
+        file, session = self._store.folder / "relay.json", core.session_name()
         last = _Port(DEFAULT_PORT, "")
         with logs.ignoring(f"read the relay's last port from {file}", OSError, ValueError):
             last = msgspec.json.decode(file.read_bytes(), type=_Port)

@@ -11,14 +11,12 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ...errors import RayKernelsError
+from ..protocol import REPLY, REQUEST
 from . import checkpoints, outside
 from .baseline import Baseline
 
 if TYPE_CHECKING:
     from .transfer import Transfers
-
-REQUEST = "raykernels_request"
-REPLY = "raykernels_reply"
 
 Content = dict[str, Any]
 
@@ -57,6 +55,10 @@ class _Agent:
                 return self._checkpoints.load
             case "wait_for_checkpoints":
                 return self._checkpoints.wait
+            case "gpu_counted":
+                from .running import gpu_counted
+
+                return lambda: {"used": gpu_counted()}
             case "gpu_used":
                 from .running import gpu_used
 

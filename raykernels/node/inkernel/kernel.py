@@ -84,6 +84,22 @@ def _import(preload: Sequence[str]) -> str | None:
     return None
 
 
+def _native_code_can_fork() -> bool:
+    """A fork would lose a library's threads, and cannot use a GPU that its parent has opened."""
+    from .running import gpu_used
+
+    if not (child := os.fork()):  # a pool of threads that is ready for forks, as OpenBLAS's is, stops at one
+        os._exit(0)
+    os.waitpid(child, 0)
+    names = []
+    for thread in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):  # it has just stopped
+            names.append((thread / "comm").read_text())
+    return (
+        sum(not name.startswith("jemalloc") for name in names) == 1 and not gpu_used()
+    )  # jemalloc does without its own
+
+
 def prepare_template(preload: Sequence[str]) -> str | None:
     """Import the modules that a template's kernels will share. Return what went wrong, or None."""
     global _forkable
@@ -95,7 +111,7 @@ def prepare_template(preload: Sequence[str]) -> str | None:
     sizing.install()
     with _noting_variables():
         problem = _import(preload)
-    _forkable = threading.active_count() == 1  # a fork would lose a thread that a module has started
+    _forkable = threading.active_count() == 1 and (not preload or _native_code_can_fork())
     return problem
 
 

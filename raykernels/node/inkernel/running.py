@@ -115,6 +115,14 @@ def gpu_used() -> bool:
     return False
 
 
+def gpu_counted() -> bool:
+    """Whether a library may have counted the GPUs. It keeps that count, also if it found none and so opened none."""
+    if sys.modules.keys() & {"torch", "jax", "tensorflow", "cupy"} or gpu_used():
+        return True
+    with open("/proc/self/maps", "rb") as maps:
+        return any(driver in line for line in maps for driver in (b"/libcuda.", b"/libamdhip", b"/libze_loader"))
+
+
 def _family(pid: int) -> list[psutil.Process]:
     """The kernel's descendants, with those that outlived their parent (`nohup ... &`): the nanny adopts them."""
     pids = children.descendants_of(psutil.Process(pid).ppid() if own.inside() else pid)

@@ -12,6 +12,8 @@ from ..protocol import Limits
 from . import children, mounts
 
 PREFIX = "raykernel-"
+LEAF = "ray-node"
+"""Under cgroup v2, the child that holds the node's own processes, beside the kernels' cgroups."""
 _MEMORY_LIMITS = ("memory.limit_in_bytes", "memory.max")
 _STEP = 16 * 2**20
 
@@ -26,9 +28,37 @@ def _own(controller: str) -> Path | None:
                 v1 = v1 and controller in controllers.split(",")
                 if (v1 or (mount.filesystem == "cgroup2" and not controllers)) and ".." not in path.split("/"):
                     folder = mount.point / Path(path).relative_to(mount.root)
-                    if v1 or controller in (folder / "cgroup.subtree_control").read_text().split():
-                        return folder if os.access(folder, os.W_OK) else None
+                    folder = folder.parent if folder.name == LEAF else folder
+                    if os.access(folder, os.W_OK) and (v1 or _passes_down(folder, controller)):
+                        return folder
     return None
+
+
+def _is_delegated(folder: Path) -> bool:
+    """Whether a cgroup is ours to arrange. One that systemd made is not, unless its unit says Delegate=yes."""
+    if not folder.name.endswith((".service", ".scope", ".slice")):
+        return True
+    return bool({"user.delegate", "trusted.delegate"} & set(os.listxattr(folder)))
+
+
+def _passes_down(folder: Path, controller: str) -> bool:
+    """Have a v2 cgroup give a controller to its children. It can only once its own processes are in one of them."""
+    control = folder / "cgroup.subtree_control"
+    if controller in control.read_text().split():
+        return True
+    if controller not in (folder / "cgroup.controllers").read_text().split() or not _is_delegated(folder):
+        return False
+    if not (folder / "cgroup.type").exists():  # the machine's own root, whose processes are not ours to move
+        return False
+    (leaf := folder / LEAF).mkdir(exist_ok=True)
+    for _ in range(10):  # a process may fork before it is moved
+        for pid in (folder / "cgroup.procs").read_text().split():
+            with contextlib.suppress(ProcessLookupError):
+                (leaf / "cgroup.procs").write_text(pid)
+        with contextlib.suppress(OSError):
+            control.write_text(f"+{controller}")
+            return True
+    return False
 
 
 def possible(controller: str) -> bool:

@@ -33,6 +33,12 @@ def limit(proc: Path = PROC) -> int:
     return min(most for _, most in _levels(proc))
 
 
+def dies_together(proc: Path = PROC) -> bool:
+    """Whether Linux kills all processes of this container, rather than one, when it runs out of memory."""
+    switches = (folder / "memory.oom.group" for _, folder in _folders(proc))
+    return any(switch.exists() and switch.read_text().strip() == "1" for switch in switches)
+
+
 def _levels(proc: Path) -> Iterator[tuple[int, int]]:
     host = psutil.virtual_memory()
     yield host.total - host.available, host.total

@@ -45,8 +45,8 @@ class Box(abc.ABC):
 
     @staticmethod
     @abc.abstractmethod
-    def problem() -> str | None:
-        """Return why this node cannot make this kind of sandbox, or None if it can."""
+    def problem(alone: bool = False) -> str | None:
+        """Return why this node cannot make this kind of sandbox, or None if it can. See `SandboxSpec.alone`."""
 
     @staticmethod
     @abc.abstractmethod

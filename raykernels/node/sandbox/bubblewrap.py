@@ -17,7 +17,7 @@ from ...errors import IsolationUnavailable
 from ...model import SandboxInfo
 from ..linux import children
 from ..protocol import SandboxSpec
-from . import landlock, linux, network, view
+from . import device_files, landlock, linux, network, view
 from .box import SHARED_NETWORK, Box
 
 _KEEP_OPEN = ["/bin/sh", "-c", "trap '' HUP INT TERM; echo; read _"]
@@ -35,7 +35,7 @@ def _can_size() -> bool:
 
 class Bubblewrap(Box):
     @staticmethod
-    def problem() -> str | None:
+    def problem(alone: bool = False) -> str | None:
         if not _program():
             return "bubblewrap is not installed"
         if linux.version() < (5, 8):
@@ -83,7 +83,7 @@ class Bubblewrap(Box):
         arguments += [*(["--size", str(self.spec.shm)] if _can_size() else []), "--tmpfs", "/dev/shm"]
         mounts = dict.fromkeys(view.readable(self.spec), "--ro-bind")
         mounts |= dict.fromkeys([*view.writable(self.spec), self.folder], "--bind")
-        mounts |= {Path(path): "--dev-bind" for path in view.devices(self.spec)}
+        mounts |= {Path(path): "--dev-bind" for path in device_files.with_shared(self.spec.gpus)}
         for path, how in sorted(mounts.items()):
             source = resolver if resolver and path == network.RESOLVER else path
             arguments += [how, str(source), str(path)]

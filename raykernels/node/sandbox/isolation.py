@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from ...config import Sandbox
 from ...errors import IsolationUnavailable
-from ...model import SandboxInfo
+from ...model import ISOLATIONS, SandboxInfo
 from .. import sandbox
 from ..linux import cgroup_limit
 from ..protocol import SandboxSpec
@@ -21,15 +21,19 @@ def completed(info: SandboxInfo, *, ray: bool = False) -> SandboxInfo:
     return replace(info, gaps={**gaps, **info.gaps})
 
 
-def describe(settings: Sandbox) -> SandboxInfo:
-    """Describe the sandbox that this node would make, or raise IsolationUnavailable."""
-    return completed(sandbox.choose(settings.method).describe(SandboxSpec("", settings.method, settings.network)))
+def describe(settings: Sandbox, *, alone: bool = False) -> SandboxInfo:
+    """Describe the sandbox that this node would make, or raise IsolationUnavailable. See `SandboxSpec.alone`."""
+    spec = SandboxSpec("", settings.method, settings.network, alone=alone)
+    return completed(sandbox.choose(settings.method, alone).describe(spec))
 
 
 def available(settings: Sandbox | None = None) -> dict[str, str | None]:
     """Map each isolation level to the reason why this node cannot give it, or to None if it can."""
-    try:
-        describe(settings or Sandbox())
-    except IsolationUnavailable as error:
-        return {"process": None, "sandbox": str(error), "node": str(error)}
-    return {"process": None, "sandbox": None, "node": None}
+    settings = settings or Sandbox()
+    levels: dict[str, str | None] = dict.fromkeys(ISOLATIONS)
+    for level in ("sandbox", "node") if settings.on_single_use_nodes else ("sandbox",):
+        try:
+            describe(settings, alone=level == "node")
+        except IsolationUnavailable as error:
+            levels[level] = str(error)
+    return levels

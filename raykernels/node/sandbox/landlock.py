@@ -12,11 +12,11 @@ from ...errors import IsolationUnavailable
 from ...model import SandboxInfo
 from ..linux import children
 from ..protocol import SandboxSpec
-from . import linux, view
+from . import device_files, linux, view
 from .box import SHARED_NETWORK, Box
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
-_SCOPES_FROM, _SOCKETS_FROM = 6, 9
+_TRUNCATE_FROM, _IOCTL_FROM, _SCOPES_FROM, _SOCKETS_FROM = 3, 5, 6, 9
 _ABSTRACT_SOCKETS, _SIGNALS = 1, 2
 _EXECUTE, _WRITE, _READ, _LIST, _REMOVE, _MAKE_FILE = 1, 2, 4, 8, 1 << 5, 1 << 8
 _TRUNCATE, _IOCTL, _CONNECT = 1 << 14, 1 << 15, 1 << 16
@@ -59,10 +59,14 @@ def hide_abstract_sockets() -> None:
 
 class Landlock(Box):
     @staticmethod
-    def problem() -> str | None:
+    def problem(alone: bool = False) -> str | None:
         if not (found := abi()):
             return "Landlock is off"
-        return f"its Landlock (version {found}) cannot stop signals" if found < _SCOPES_FROM else None
+        if found < _TRUNCATE_FROM:
+            return f"its Landlock (version {found}) cannot stop a kernel from emptying others' files"
+        if found < _SCOPES_FROM and not alone:  # on a node of its own, a kernel's signals can end only that kernel
+            return f"its Landlock (version {found}) cannot stop a kernel from killing the others"
+        return None
 
     @staticmethod
     def describe(spec: SandboxSpec) -> SandboxInfo:
@@ -72,6 +76,12 @@ class Landlock(Box):
             "files": "it can look up, and change the mode and times of, files that it cannot open",
             "shm": "/dev/shm and System V IPC are the node's: it cannot list /dev/shm, but can open a name it knows",
         }
+        if abi() < _SCOPES_FROM:
+            gaps["processes"] = "it can see and signal its node's other processes, and reach their abstract sockets"
+        if spec.gpus:
+            gaps["devices"] = (
+                "CUDA may fail with error 304 in the programs that it starts, though not in its own process"
+            )
         if abi() < _SOCKETS_FROM:
             gaps["sockets"] = "it can connect to a Unix socket whose path it knows, Ray's among them"
         return SandboxInfo("landlock", "node", False, gaps)
@@ -87,18 +97,20 @@ class Landlock(Box):
 
     def fork(self, run: Callable[[], object], close: Collection[children.Closable]) -> int:
         knows_sockets = abi() >= _SOCKETS_FROM
-        everything = (_CONNECT << knows_sockets) - 1
+        newest = _CONNECT if knows_sockets else _IOCTL if abi() >= _IOCTL_FROM else _TRUNCATE
+        everything = 2 * newest - 1
         # Where sockets are open to whoever knows their path, /proc/net/unix must not tell it.
         named = [*(Path("/proc", name) for name in _PROC), *(Path("/proc/self", name) for name in _PROC_SELF)]
         proc = [Path("/proc")] if knows_sockets else named
         rules = dict.fromkeys([*view.readable(self.spec), *proc], _EXECUTE | _READ | _LIST)
-        rules |= dict.fromkeys(map(Path, [*_DEVICES, *view.devices(self.spec)]), _OF_FILES)
+        rules |= dict.fromkeys(map(Path, [*_DEVICES, *device_files.with_shared(self.spec.gpus)]), _OF_FILES)
+        rules[Path("/proc/self/task")] = _WRITE | _TRUNCATE  # CUDA names its threads there, and fails if it cannot
         rules[Path("/dev/shm")] = _READ | _WRITE | _TRUNCATE | _MAKE_FILE | _REMOVE  # semaphores need it
         rules |= dict.fromkeys([*view.writable(self.spec), self.folder, self.tmp], everything)
 
         def inside() -> None:
             self._confine()
-            _restrict(everything, _ABSTRACT_SOCKETS | _SIGNALS, rules)
+            _restrict(everything, _ABSTRACT_SOCKETS | _SIGNALS if abi() >= _SCOPES_FROM else 0, rules)
             run()
 
         return children.fork(inside, close)

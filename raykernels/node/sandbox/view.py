@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import glob
 import os
-import re
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -12,6 +11,7 @@ from pathlib import Path
 
 from .. import environment
 from ..protocol import SandboxSpec
+from . import device_files
 
 _SYSTEM = (
     *("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store", "/var/cache/fontconfig"),
@@ -25,17 +25,16 @@ _ETC = """
     ca-certificates crypto-policies fonts pip.conf uv ipython matplotlibrc python3* R java-* texmf OpenCL vulkan
 """.split()  # noqa: SIM905
 _NAMED_BY = (
-    *("LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH", "JAVA_HOME", "R_HOME", "R_LIBS*", "JUPYTER_PATH"),
+    *("LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH", "ROCM_PATH", "JAVA_HOME", "R_HOME", "R_LIBS*", "JUPYTER_PATH"),
     *("SSL_CERT_*", "*_CA_BUNDLE", "PIP_CERT", "PIP_CONFIG_FILE", "RAYKERNELS_WORKING_DIR"),
 )
-_FOR_GPUS = ("/sys/bus/pci", "/sys/devices/pci*", "/sys/module/nvidia*")
 
 
 def readable(spec: SandboxSpec) -> list[Path]:
     """Return the paths that a sandbox may read: the system's, this Python's, and those that the operator lists."""
     import uv  # here, so that kernels do not inherit it from their template
 
-    patterns = [*_SYSTEM, *(f"/etc/{name}" for name in _ETC), *(_FOR_GPUS if spec.gpus else ())]
+    patterns = [*_SYSTEM, *(f"/etc/{name}" for name in _ETC), *(device_files.READABLE if spec.gpus else ())]
     ours = [sys.prefix, sys.base_prefix, os.path.realpath(sys.executable), str(Path(__file__).parents[2]), *sys.path]
     ours.append(uv.find_uv_bin())
     ours += [path for value in environment.matching(os.environ, _NAMED_BY).values() for path in value.split(":")]
@@ -43,7 +42,8 @@ def readable(spec: SandboxSpec) -> list[Path]:
     private = [Path(os.path.expanduser(path)).resolve() for path in ("~", "/tmp", "/etc", tempfile.gettempdir())]
     found = [Path(path) for pattern in patterns for path in glob.glob(pattern)]
     for path in (Path(path) for path in ours if os.path.isabs(path) and os.path.exists(path)):
-        if not any(folder.is_relative_to(path.resolve()) for folder in private):
+        # A variable may name /dev/null to mean no file, and a sandbox has a /dev of its own.
+        if not any(folder.is_relative_to(path.resolve()) for folder in private) and not path.is_char_device():
             found += [path, path.resolve()]
     return _outermost(_without_hidden([*found, *map(Path, spec.readable)], spec.hidden))
 
@@ -71,20 +71,3 @@ def _outermost(paths: Iterable[Path]) -> list[Path]:
         if not (kept and path.is_relative_to(kept[-1])):
             kept.append(path)
     return kept
-
-
-def gpus(root: Path = Path("/")) -> dict[str, str]:
-    """Map the index and the UUID of each NVIDIA GPU to its device file. Ray may use either."""
-    devices: dict[str, str] = {}
-    for file in sorted((root / "proc/driver/nvidia/gpus").glob("*/information")):
-        facts = dict(re.findall(r"^([^:\n]+):\s*(.*)$", file.read_text(), re.MULTILINE))
-        if (device := root / f"dev/nvidia{facts.get('Device Minor')}").exists():
-            index = str(len(set(devices.values())))
-            devices[index] = devices[facts.get("GPU UUID", index)] = str(device)
-    return devices
-
-
-def devices(spec: SandboxSpec) -> list[str]:
-    """Return the device files that a sandbox gets in addition to /dev/null and its like."""
-    common = ["/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools"] if spec.gpus else []
-    return [*spec.gpus, *filter(os.path.exists, common)]

@@ -28,7 +28,7 @@ from .reducers.base import attributes_of, context
 # These follow from the node and the grant, even if a cell changed them.
 _NOT_CARRIED = re.compile(
     r"\w+_VISIBLE_(DEVICES|CORES|CHIPS|MODULES)|\w+_(NUM|MAX|MAXIMUM)_THREADS|\w+_CPU_COUNT|TMPDIR|TMP|TEMP|PWD|OLDPWD"
-    r"|RAYKERNELS_\w+|RAY_(ADDRESS|AUTH_TOKEN|JOB_ID|RAYLET_PID)"
+    r"|ZE_AFFINITY_MASK|(FURIOSA|RBLN)_DEVICES|RAYKERNELS_\w+|RAY_(ADDRESS|AUTH_TOKEN|JOB_ID|RAYLET_PID)"
 )
 _QUIET = ("ignore", re.compile("|raykernels"), Warning, None, 0)
 

@@ -104,7 +104,7 @@ class Server:
     def _fork_nanny(self, sandbox_spec: SandboxSpec | None, *also_close: socket.socket) -> int:
         if sandbox_spec:
             with contextlib.suppress(IsolationUnavailable):  # the nanny reports it
-                sandbox.choose(sandbox_spec.method)  # so that its nannies need not try again
+                sandbox.choose(sandbox_spec.method, sandbox_spec.alone)  # so that its nannies need not try again
         ours, theirs = socket.socketpair()
         close: list[children.Closable] = [self._control, self._plain, self._sandboxed, self._signals, ours, *also_close]
         close += [prewarmed for _, prewarmed in self._prewarmed.values()]

@@ -7,7 +7,7 @@ import functools
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from ... import logs, paths
 from ...checkpoints import local, retention
 from ...errors import InvalidRequest, IsolationUnavailable
+from ...model import Devices
 from ...net.tasks import TaskGroup
 from ...policy.admission import profile_of
 from ...units import format_size
@@ -25,7 +26,7 @@ from .. import environment
 from ..linux import cgroups
 from ..linux.children import descendants_of
 from ..protocol import Claim, Limits, Ready, SandboxSpec
-from ..sandbox import disk, view
+from ..sandbox import device_files, disk
 
 MIN_MARGIN = 128 * 2**20
 _SECRET_FILES = ("RAY_AUTH_TOKEN_PATH", "RAY_TLS_SERVER_KEY")
@@ -49,6 +50,9 @@ class RayNode(NamedTuple):
     usable_cpus: Callable[[], float]
     service_env: dict[str, Any] = {}
     """The service's own runtime_env, which may be what brings raykernels to the nodes."""
+    accelerators: frozenset[str] = frozenset()
+    """The names of the resources that Ray takes for accelerators."""
+    accelerator_variables: Callable[[str, Sequence[str]], dict[str, str]] = lambda kind, ids: {}
 
 
 class Confinement:
@@ -59,6 +63,7 @@ class Confinement:
         self.whole_node = request.isolation == "node"
         # Read once: a change of the config does not loosen a kernel that restarts.
         self._profile = profile_of(request, config) if self.sandboxed else None
+        self._without_sandbox = self.whole_node and not config.sandbox.on_single_use_nodes
         self.has_ray = self._profile is None or self._profile.ray
         self.scratch = environment.scratch_for(config, request.namespace, sandboxed=not self.has_ray)
         self._shm = 0
@@ -82,18 +87,36 @@ class Confinement:
         processes = self._assignment().config.sandbox.processes if self.sandboxed and not self.whole_node else 0
         return Limits(limit, margin + self._shm, self.has_ray, processes) if limit or processes else Limits()
 
-    def _devices(self, gpu_ids: list[str]) -> tuple[str, ...]:
-        known = view.gpus() if gpu_ids or self.whole_node else {}
-        return tuple(dict.fromkeys(known[gpu] for gpu in (known if self.whole_node else gpu_ids) if gpu in known))
+    def _device_files(self, devices: Devices) -> tuple[str, ...]:
+        if self.whole_node:
+            return device_files.of_all_accelerators()
+        known = device_files.gpus() if "GPU" in devices else {}
+        return tuple(dict.fromkeys(known[gpu] for gpu in devices.get("GPU", ()) if gpu in known))
 
-    def grant(self, variables: dict[str, str], gpu_ids: list[str]) -> dict[str, str]:
-        """The variables that tell a kernel its grant, as it is seen from inside."""
+    def device_variables(self, devices: Devices) -> dict[str, str]:
+        """The variables that show a kernel its own accelerators, and hide the node's others."""
+        if self.sandboxed and (files := self._device_files(devices)):  # a driver numbers those that it can open
+            devices = {**devices, "GPU": [str(number) for number in range(len(files))]}
+        of_node = _raylet().get("static_resource_list", "").split(",")
+        variables: dict[str, str] = {}
+        for kind in self._ray.accelerators & {"GPU", *of_node, *devices}:
+            variables |= self._ray.accelerator_variables(kind, devices.get(kind, []))
+        return variables
+
+    def grant(self, variables: dict[str, str], devices: Devices) -> dict[str, str]:
+        """The variables that tell a kernel its grant, as it is seen from inside. `variables` are those for its CPUs."""
         if self.whole_node:
             threads = environment.thread_variables(self._ray.usable_cpus())
             return {name: count for name, count in threads.items() if name in variables}
-        if self.sandboxed and (devices := self._devices(gpu_ids)):  # CUDA numbers those that it can open
-            return {**variables, "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(len(devices))))}
-        return variables
+        return variables | self.device_variables(devices)
+
+    def warning(self, devices: Devices) -> str | None:
+        """What the user must be told at each start, if the kernel's sandbox is not as they would expect."""
+        if self._without_sandbox:
+            return "This kernel has its node to itself, and no sandbox within it, as the cluster's config says."
+        if self.sandboxed and not self.whole_node and (kinds := device_files.unknown(devices)):
+            return f"This kernel cannot use its {' or '.join(kinds)}. {device_files.ADVICE}"
+        return None
 
     def restrict(self, claim: Claim) -> Claim:
         if not self.sandboxed:
@@ -115,11 +138,15 @@ class Confinement:
         """The folder that file calls start from. A runtime_env's working_dir is shared with other namespaces."""
         return self.scratch if self.sandboxed and not cwd.is_relative_to(self.scratch) else cwd
 
-    def sandbox_spec(self, gpu_ids: list[str]) -> SandboxSpec | None:
+    def sandbox_spec(self, devices: Devices) -> SandboxSpec | None:
         if (profile := self._profile) is None:
             return None
         config, namespace = self._assignment().config, self._assignment().request.namespace
         settings, session = config.sandbox, _raylet().get("temp_dir", "/tmp/ray")
+        if self._without_sandbox:
+            if (profile.network or settings.network) == "none":
+                raise IsolationUnavailable('network = "none" needs a sandbox. Turn sandbox.on_single_use_nodes on.')
+            return None
         readable: list[str] = []
         writable: list[str] = []
         for mount in (*settings.mounts, *profile.mounts):
@@ -147,12 +174,13 @@ class Confinement:
             tuple(readable),
             tuple(writable),
             tuple(os.path.realpath(os.path.expanduser(path)) for path in hidden if path),
-            self._devices(gpu_ids),
+            self._device_files(devices),
             profile.ray,
             self._shm,
             0 if self.whole_node else settings.processes,
             int(settings.scratch),
             inodes,
+            self.whole_node,
         )
 
     def excess(self, ready: Ready) -> str | None:

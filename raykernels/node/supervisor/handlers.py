@@ -50,11 +50,15 @@ class ForController(_Handlers):
     @handler
     async def can_resize(self, op: CanResizeHere) -> bool:
         supervisor, new = self._supervisor, op.request.resources
+        if any(
+            supervisor.request.resources.get(kind) != new.get(kind) for kind in supervisor.host.accelerators - {"GPU"}
+        ):
+            return False  # there is no telling whether a library has read their variables
         had, has = supervisor.request.resources.get("GPU", 0), new.get("GPU", 0)
         if had != has:
-            # Two fractions may lie on two GPUs, and a process that has opened its GPUs never sees others.
+            # Two fractions may lie on two GPUs, and a process that has counted its GPUs never sees others.
             fractions = had and has and (had % 1 or has % 1)
-            if fractions or supervisor.cells.busy or await supervisor.gpu_used():
+            if fractions or supervisor.cells.busy or await supervisor.gpu_used(or_counted=has > had):
                 return False
         return supervisor.allocation.reservation.can_shrink(new)
 

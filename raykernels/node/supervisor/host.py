@@ -13,6 +13,7 @@ import msgspec
 from ...checkpoints import retention
 from ...checkpoints.local import LocalCopy
 from ...errors import InvalidRequest, KernelDied
+from ...model import Devices
 from ...net.retry import Backoff
 from ...net.rpc import Dispatcher, Remote
 from ...net.tasks import TaskGroup
@@ -57,6 +58,7 @@ class Host:
             raise InvalidRequest(
                 f"The node cannot use {error.filename}: {error.strerror}. Check scratch_dir."
             ) from None
+        self.accelerators = ray.accelerators
         self.scratch = self.confinement.scratch
         self.files = KernelFiles(self.scratch, assignment().info.node_id, may_share=not self.confinement.sandboxed)
         self.packages = Packages(assignment, self.scratch)
@@ -79,19 +81,19 @@ class Host:
         """Whether the kernel keeps the GPUs that it started with, as a sandbox does, whether it uses them or not."""
         return self.confinement.sandboxed
 
-    def grant_variables(self, launch: Launch, gpu_ids: list[str]) -> dict[str, str]:
-        """The environment variables that tell a kernel how many CPUs and which GPUs it has."""
+    def grant_variables(self, launch: Launch, devices: Devices) -> dict[str, str]:
+        """The environment variables that tell a kernel how many CPUs and which accelerators it has."""
         request = self._assignment().request
         threads = environment.thread_variables(request.resources.get("CPU", 0))
         theirs = {**request.runtime_env.get("env_vars", {}), **launch.env}
         variables = {name: count for name, count in threads.items() if name not in theirs}
-        return self.confinement.grant({**variables, "CUDA_VISIBLE_DEVICES": ",".join(gpu_ids)}, gpu_ids)
+        return self.confinement.grant(variables, devices)
 
-    def _claim(self, launch: Launch, gpu_ids: list[str]) -> Claim:
+    def _claim(self, launch: Launch, devices: Devices) -> Claim:
         request = self._assignment().request
         runtime_env = request.runtime_env
         ours = {
-            **self.grant_variables(launch, gpu_ids),
+            **self.grant_variables(launch, devices),
             **_FOR_RAY_INIT,
             "RAY_ADDRESS": self._ray.address,
             "RAYKERNELS_NAMESPACE": request.namespace,
@@ -105,7 +107,8 @@ class Host:
         if retention.is_automatic(request, self._assignment().config):
             ours[CHECKPOINTS_VARIABLE] = str(self.checkpoints.path)
         plain = {name: os.path.expandvars(value) for name, value in variables_at_launch(request).items()}
-        theirs = {name: value for name, value in {**plain, **launch.env}.items() if name != "CUDA_VISIBLE_DEVICES"}
+        reserved = {"CUDA_VISIBLE_DEVICES", *self.confinement.device_variables(devices)}
+        theirs = {name: value for name, value in {**plain, **launch.env}.items() if name not in reserved}
         claim = Claim(
             str(self.scratch),
             launch.cwd or "",
@@ -128,7 +131,7 @@ class Host:
         self._slot.fill(self._prewarmed_from)
 
     async def start(
-        self, launch: Launch, gpu_ids: list[str], on_message: OnMessage, inside: Dispatcher, saving: Callable[[], bool]
+        self, launch: Launch, devices: Devices, on_message: OnMessage, inside: Dispatcher, saving: Callable[[], bool]
     ) -> Process:
         """Start a kernel process. `inside` answers its calls, and `saving` says when it may use extra memory."""
 
@@ -136,7 +139,7 @@ class Host:
             if backoff.failures:
                 info = self._assignment().info
                 self._template = await self._controller.call(TemplateFor(info.id, info.node_id or ""))
-            claim, spec = self._claim(launch, gpu_ids), self.confinement.sandbox_spec(gpu_ids)
+            claim, spec = self._claim(launch, devices), self.confinement.sandbox_spec(devices)
             process = self._slot.take(self._prewarmed_from) or Process(self._template)
             await process.start(
                 with_packages(claim),
@@ -154,6 +157,8 @@ class Host:
             process = self._process = await backoff.retry(lambda: self.packages.start(launch, attempt), TemplateGone)
         except TemplateGone:
             raise KernelDied("The kernel did not start: its template keeps crashing.") from None
+        if warning := self.confinement.warning(devices):
+            self.packages.notice(warning)
         self.meter = Meter(process.ready.nanny)
         self.files.note_process(process.ready, self.confinement.served(Path(process.ready.cwd)))
         self._tasks.spawn(expire_unused(self._assignment().config))

@@ -207,27 +207,33 @@ class Supervisor:
     def apply_grant(self) -> None:
         """Tell the process if its CPUs or GPUs have changed. It learns that before any cell that is sent later."""
         if self.process and self.launch and not self.request.kernel_name:
-            variables = self.host.grant_variables(self.launch, self.allocation.reservation.gpu_ids)
+            variables = self.host.grant_variables(self.launch, self.allocation.reservation.devices)
             if variables != self._grant_variables:
                 self._grant_variables = variables
                 self.process.tell("raykernels_setenv_request", variables)
 
-    async def gpu_used(self) -> bool:
+    async def gpu_used(self, *, or_counted: bool = False) -> bool:
+        """Whether the kernel has opened a GPU. With `or_counted`, also whether a library may have looked for them."""
         if self.process is None or self.request.kernel_name or self.host.fixes_gpus:
             return True
-        return bool((await self.process.ask("raykernels_request", {"op": "gpu_used"})).get("used", True))
+        op = "gpu_counted" if or_counted else "gpu_used"
+        return bool((await self.process.ask("raykernels_request", {"op": op})).get("used", True))
 
     async def park(self, *kinds: str, cause: str) -> None:
         await self.allocation.park(kinds, lambda: self.serving and self.idle_since is not None, cause)
+        self.apply_grant()  # a thread that still runs must not open a GPU that is now another's
 
     def _on_lost(self, lost: Resources) -> None:
         """Somebody has killed the placeholder task that held these for the kernel, so it takes them again."""
 
+        had = self._grant_variables
+
         async def take_again() -> None:
             await self._reporter.delivered(5)
             await self.allocation.resume()
-            gpus = self.allocation.reservation.gpu_ids
-            if "GPU" in lost and ",".join(gpus) != self._grant_variables.get("CUDA_VISIBLE_DEVICES"):
+            devices = self.allocation.reservation.devices
+            if "GPU" in lost and self.launch and self.host.grant_variables(self.launch, devices) != had:
+                gpus = devices.get("GPU")
                 now = f"It now has GPU {', '.join(gpus)}" if gpus else "Its next cell waits for one"
                 self.clients.notice(
                     "This kernel's GPU was released, since the task that held it was killed, and other work may be "
@@ -241,11 +247,11 @@ class Supervisor:
 
     async def start_process(self, launch: Launch) -> Process:
         """Start the process. Messages reach it once the phase is RUNNING."""
-        gpu_ids = self.allocation.reservation.gpu_ids
+        devices = self.allocation.reservation.devices
         self.launch = self.checkpoints.launch = launch
-        self._grant_variables = self.host.grant_variables(launch, gpu_ids)
+        self._grant_variables = self.host.grant_variables(launch, devices)
         process = self.process = await self.host.start(
-            launch, gpu_ids, self.cells.from_kernel, self.inside, lambda: self.is_snapshotting
+            launch, devices, self.cells.from_kernel, self.inside, lambda: self.is_snapshotting
         )
         self.cells.note_activity()
 

@@ -72,6 +72,7 @@ class Packages:
 
 
 class Host:
+    accelerators = frozenset(["GPU"])
     services, meter, fixes_gpus, files = (), None, False, Files()
 
     def __init__(self, world, assignment):
@@ -81,10 +82,10 @@ class Host:
         self.checkpoints = LocalCopy(self.scratch, info.id, info.node_id)
         self.packages = Packages()
 
-    def grant_variables(self, launch, gpu_ids):
-        return {"CUDA_VISIBLE_DEVICES": ",".join(gpu_ids)}
+    def grant_variables(self, launch, devices):
+        return {"CUDA_VISIBLE_DEVICES": ",".join(devices.get("GPU", ()))}
 
-    async def start(self, launch, gpu_ids, on_message, inside, saving):
+    async def start(self, launch, devices, on_message, inside, saving):
         await asyncio.sleep(self.world.loop.delay(self.world.start_takes))
         return KernelProcess(self.world, self.assignment().info.id, on_message, inside, self.checkpoints)
 

@@ -137,8 +137,8 @@ class Group:
     def node_id(self):
         return self.node
 
-    async def gpu_ids(self):
-        return ["0"] if "GPU" in self.resources else []
+    async def devices(self):
+        return {"GPU": ["0"]} if "GPU" in self.resources else {}
 
     def remove(self):
         if self.world.groups.pop(self.name, None):

@@ -15,7 +15,7 @@ from raykernels.config import Config, Profile
 from raykernels.errors import InvalidRequest
 from raykernels.model import Request
 from raykernels.node.protocol import SandboxSpec
-from raykernels.node.sandbox import bubblewrap, disk, landlock, linux, view
+from raykernels.node.sandbox import bubblewrap, device_files, disk, landlock, linux, view
 from raykernels.policy import admission
 from raykernels.policy.capacity import Node
 
@@ -137,10 +137,11 @@ def test_a_node_with_neither_method_refuses():
         print(isolation.available()["sandbox"])
     """
     said = python(program, env={"PATH": "/nowhere"}).stdout
-    assert "bubblewrap is not installed; its Landlock (version 3) cannot stop signals" in said
+    assert "bubblewrap is not installed; its Landlock (version 3) cannot stop a kernel from killing" in said
 
 
 def test_what_is_hidden_is_left_out_of_a_folder_that_is_shown(tmp_path, monkeypatch):
+    __import__("uv")  # while it can still be found
     for name in ("lib/code", "var/state", "var/other"):
         (tmp_path / name).mkdir(parents=True)
     (tmp_path / "link").symlink_to(tmp_path / "var/state")
@@ -157,7 +158,7 @@ def test_gpus_are_counted_as_the_container_sees_them(tmp_path):
         (folder / "information").write_text(f"Model: \t X\nGPU UUID: \t GPU-{minor}\nDevice Minor: \t {minor}\n")
         if present:
             (tmp_path / f"dev/nvidia{minor}").touch()
-    found = {name: Path(device).name for name, device in view.gpus(tmp_path).items()}
+    found = {name: Path(device).name for name, device in device_files.gpus(tmp_path).items()}
     assert found == {"0": "nvidia5", "GPU-5": "nvidia5", "1": "nvidia0", "GPU-0": "nvidia0"}
 
 

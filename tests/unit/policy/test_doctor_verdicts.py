@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from raykernels.config import Config
 from raykernels.policy import health
 from raykernels.units import parse_size
 from raykernels.wire.health import NodeHealth, NodeShm, Scratch, ShmReport, Versions
@@ -200,3 +201,11 @@ def test_a_report_gives_shared_advice_once_and_keeps_text_as_text():
     assert "\x1b" not in text
     assert "Do &lt;b&gt;this" in html
     assert "<script>" not in html
+
+
+def test_the_operator_hears_who_would_get_no_kernel():
+    levels = {"process": None, "sandbox": "no bubblewrap", "node": None}
+    node = NodeHealth(label="a", versions=VERSIONS, scratch=Scratch(path="/s"), isolation=levels)
+    verdict, text = health.judge_isolation([node], "process", Config())
+    assert verdict == "warn"
+    assert "On a no kernel starts for a user with a credential" in text

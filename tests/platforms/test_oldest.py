@@ -1,0 +1,99 @@
+"""From end to end on the oldest Python and the oldest of every dependency. `make test-oldest` runs this."""
+
+import importlib.metadata
+import json
+import os
+import platform
+import subprocess
+
+import pytest
+from ingress import cluster_with_jobs
+from kernelspecs import WAYS, install, run, running
+from support import cli, cli_json, until, value
+
+import raykernels
+from raykernels.client.discovery import access
+
+CONFIG = """
+park_after = 0
+pool.spares = 1
+profiles.secret.runtime_env.env_vars.PASSWORD = "hunter2"
+"""
+
+
+def from_the_newest(site, *arguments):
+    """Run a command on a machine whose Python and Ray are not the cluster's."""
+    command = [os.environ["RAYKERNELS_TEST_NEWEST"], "-m", "raykernels", *arguments]
+    done = subprocess.run([*command, "--address", f"http://127.0.0.1:{site.dashboard_port}"], capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+
+
+@pytest.fixture(scope="module")
+def site():
+    with cluster_with_jobs(2, gpus=1, resources={"neuron_cores": 2}) as site:
+        (config := site.folder / "config.toml").write_text(CONFIG)
+        from_the_newest(site, "up", "--config", config)
+        yield site
+
+
+def test_these_are_the_oldest():
+    found = [platform.python_version(), *map(importlib.metadata.version, ["ray", "ipykernel", "jupyter_client"])]
+    assert [version.rpartition(".")[0] for version in found] == ["3.10", "2.52", "6.29", "8.6"]
+
+
+def test_up_left_no_secret_in_rays_logs_or_folders(site):
+    secrets = [b"hunter2", access.load(access.named("default")).keys.secret.encode()]
+    files = [file for file in (site.folder / "ray/session_latest").resolve().rglob("*") if file.is_file()]
+    assert any(file.name.startswith("job-driver-raykernels") for file in files)
+    assert [file for file in files if any(secret in file.read_bytes() for secret in secrets)] == []
+
+
+def test_a_kernel_runs_is_interrupted_hibernates_and_restarts(site, starter, tmp_path):
+    kernel = starter(workdir=tmp_path)
+    assert value(kernel, "import sys\nsys.version_info[:2]") == [3, 10]
+    assert value(kernel, "import ray\nray.get(ray.remote(lambda: 42).remote())") == 42
+    with pytest.raises(raykernels.ExecutionTimeout):
+        kernel.execute("import time; kept = [1]; time.sleep(600)", timeout=1)
+    kernel.execute("ray.shutdown()")
+    kernel.hibernate()
+    assert value(kernel, "kept") == [1]
+    kernel.restart()
+    assert value(kernel, "'kept' in dir()") is False
+
+
+def test_accelerators(site, starter):
+    kernel = starter(resources={"CPU": 1, "GPU": 1, "neuron_cores": 2})
+    names = ["CUDA_VISIBLE_DEVICES", "NEURON_RT_VISIBLE_CORES"]
+    assert value(kernel, f"import os\n[os.environ[name] for name in {names}]") == ["0", "0,1"]
+
+
+def test_a_sandbox(site, starter):
+    kernel = starter(isolation="sandbox")
+    assert value(kernel, f"import os\nos.access({str(site.folder / 'config.toml')!r}, os.R_OK)") is False
+
+
+def test_a_kernel_borrows_from_batch_work(site, starter):
+    site.ray("import time\nbatch = [ray.remote(lambda: time.sleep(600)).remote() for _ in range(2)]\n0")
+    until(lambda: site.free("CPU") == 0)
+    assert value(starter(timeout=60), "6 * 7") == 42
+    site.ray("[ray.cancel(task, force=True) for task in batch]")
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_kernelspec(site, way):
+    with running(install(way, way)) as (manager, client):
+        assert run(client, "x = 1; print(6 * 7)") == "42\n"
+        manager.restart_kernel()
+        client.wait_for_ready(60)
+        assert run(client, "print('x' in dir())") == "False\n"
+
+
+def test_the_doctor(site):
+    checks = json.loads(cli("doctor", "--json", check=False).stdout)["checks"]
+    assert [check for check in checks if check["verdict"] == "fail"] == []
+
+
+def test_down(site):
+    assert cli_json("ls") == []
+    from_the_newest(site, "down")
+    assert site.ray("ray.util.list_named_actors(all_namespaces=True)") == []
