@@ -111,7 +111,7 @@ def test_undo_goes_back_one_cell_at_a_time_and_files_stay(start):
     kernel.execute("%raykernel checkpoints")
     assert "Files, and all other effects outside the kernel, stay" in kernel.execute("%raykernel undo").stdout
     assert kernel.execute("%raykernel undo").ok
-    assert value(kernel, "x, 'y' in dir(), os.listdir(folder)") == ([1], False, ["file"])
+    assert value(kernel, "[x, 'y' in dir(), os.listdir(folder)]") == [[1], False, ["file"]]
 
 
 def test_after_running_out_of_memory_one_resizes_and_goes_on(start):
@@ -171,7 +171,7 @@ def test_a_detached_kernel_whose_actor_is_lost_is_revived_from_the_command_line(
     until(lambda: not alive(pid) and "lost" not in [info.name for info in raykernels.list_kernels()])
     assert "Restored 2 variables" in cli("restore", "lost").stdout
     with raykernels.get("lost") as revived:
-        assert value(revived, "x, os.environ['FROM_LAUNCH']") == (1, "kept")
+        assert value(revived, "[x, os.environ['FROM_LAUNCH']]") == [1, "kept"]
 
 
 def test_damage_on_the_node_is_mended_from_the_store_and_in_both_an_older_checkpoint_is_named(cluster, start):
@@ -219,12 +219,13 @@ memory = sqlite3.connect(":memory:"); memory.executescript("create table t as se
 duck = duckdb.connect(); duck.execute("create table t as select 8 as a")
 left, right = socket.socketpair()
 stop = threading.Event(); threading.Thread(target=stop.wait, name="waiter").start()""").raise_for_error()
-    result = kernel.execute("duck.execute('select a + 1 from t'); left.sendall(b'hi')")
-    assert set(checkpoint_of(kernel, result).skipped) == {"reference", "left", "right", "thread waiter"}
+    result = kernel.execute("unread = duck.cursor(); unread.execute('select a + 1 from t'); left.sendall(b'hi')")
+    assert set(checkpoint_of(kernel, result).skipped) == {"reference", "unread", "left", "right", "thread waiter"}
     kernel.execute("left.close()")
-    assert value(kernel, "duck.fetchall(), right.recv(9), right.recv(9), ray.get(reference)") == ([(9,)], b"hi", b"", 1)
+    used = "[unread.fetchall(), right.recv(9).decode(), right.recv(9).decode(), ray.get(reference)]"
+    assert value(kernel, used) == [[[9]], "hi", "", 1]
     with pytest.raises(KernelDied):
         kernel.execute(SEGFAULT)
     kernel.restore()
     found = "frame['len'].sum(), tensor[0, 0].item(), *memory.execute('select a from t'), duck.sql('from t').fetchall()"
-    assert value(kernel, f"{found}, ray.is_initialized()") == (100_000, 300, (7,), [(8,)], True)
+    assert value(kernel, f"[{found}, ray.is_initialized()]") == [100_000, 300, [7], [[8]], True]

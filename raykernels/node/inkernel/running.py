@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import math
 import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any, Literal, NamedTuple
@@ -42,6 +44,10 @@ class Activity(NamedTuple):
     """What goes on inside the kernel's process. Finding it takes a fraction of a millisecond."""
 
     pid: int
+    root: int
+    """The process below which the kernel's own are. That is its nanny, which adopts those of `nohup ... &`."""
+    when: float
+    """The seconds since the machine started."""
     threads: list[Work]
     others: list[Work]
     is_waiting: dict[int, bool]
@@ -66,7 +72,8 @@ class Activity(NamedTuple):
             )
         ]
         pids = {worker.pid for worker in workers if not isinstance(worker, threading.Thread)}
-        return cls(os.getpid(), threads, [*_tasks(), *_kernels(), *_timers()], is_waiting, pids)
+        when = time.clock_gettime(time.CLOCK_BOOTTIME) if sys.platform == "linux" else math.inf
+        return cls(os.getpid(), _root(), when, threads, [*_tasks(), *_kernels(), *_timers()], is_waiting, pids)
 
 
 at_fork: Activity | None = None
@@ -105,7 +112,7 @@ def exit_code(process: Any) -> int | None:
 
 def gpu_used() -> bool:
     """Whether a process of this kernel holds a GPU open."""
-    for process in (psutil.Process(), *_family(os.getpid())):
+    for process in (psutil.Process(), *_family(os.getpid(), _root())):
         folder = f"/proc/{process.pid}/fd"
         with contextlib.suppress(OSError):
             for descriptor in os.listdir(folder):
@@ -123,9 +130,13 @@ def gpu_counted() -> bool:
         return any(driver in line for line in maps for driver in (b"/libcuda.", b"/libamdhip", b"/libze_loader"))
 
 
-def _family(pid: int) -> list[psutil.Process]:
-    """The kernel's descendants, with those that outlived their parent (`nohup ... &`): the nanny adopts them."""
-    pids = children.descendants_of(psutil.Process(pid).ppid() if own.inside() else pid)
+def _root() -> int:
+    return os.getppid() if own.inside() else os.getpid()
+
+
+def _family(pid: int, root: int) -> list[psutil.Process]:
+    """The processes that the kernel `pid` has started. It need not be alive itself."""
+    pids = children.descendants_of(root)
     family = []
     for other in set(pids) - {pid, *children.checkpoint_writers(pids)}:
         with contextlib.suppress(psutil.Error):
@@ -134,8 +145,10 @@ def _family(pid: int) -> list[psutil.Process]:
 
 
 def _processes(activity: Activity) -> Iterator[Work]:
-    for process in _family(activity.pid):
+    for process in _family(activity.pid, activity.root):
         with contextlib.suppress(psutil.Error):
+            if at_fork and process.create_time() - psutil.boot_time() > activity.when:
+                continue  # A later cell has started it.
             is_idle = process.pid in activity.idle_processes or process.status() == psutil.STATUS_ZOMBIE
             if not is_idle and not _is_helper(process, activity.pid):
                 # The description has only the name, since a command line may hold a secret.

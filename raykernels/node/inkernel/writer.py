@@ -111,7 +111,7 @@ def start(boundary: Boundary, turns: Turns) -> None:
             children.become_checkpoint_writer()
             os.close(tell_apart)
             _Holder(boundary, turns, number, kernel).run()
-        else:  # Until the holder has its own session, an interrupt or the kernel's death would end it.
+        else:  # Until the holder has its own process group, an interrupt or the kernel's death would end it.
             os.close(tell_apart)
             os.read(is_apart, 1)
     finally:

@@ -159,24 +159,26 @@ def kill_children(spare: Collection[int] = ()) -> None:
 
 
 def become_checkpoint_writer() -> None:
-    """Lead a new session under a name by which `checkpoint_writers` knows it, and yield CPU and memory to others."""
-    os.setsid()
+    """Lead a new process group under a name that `checkpoint_writers` knows, and yield CPU and memory to others.
+
+    It stays in the kernel's session. Linux shares the CPU between sessions first, so the writer yields to its own
+    kernel's cells, and is not starved by the rest of a busy node.
+    """
+    os.setpgid(0, 0)
     os.nice(WRITER_NICENESS)
-    # Linux shares the CPU between sessions first, and only then by each process's niceness.
-    for name, value in (("autogroup", WRITER_NICENESS), ("oom_score_adj", 1000)):
-        with contextlib.suppress(OSError), open(f"/proc/self/{name}", "w") as file:
-            file.write(str(value))
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
+        file.write("1000")
     _prctl(_PR_SET_NAME, WRITER.encode())
 
 
 def checkpoint_writers(pids: Iterable[int]) -> set[int]:
     """Return those of a kernel's processes that write its automatic checkpoints."""
-    sessions = {}
-    leaders = set()
+    groups = {}
+    theirs = set()
     for pid in pids:
         with contextlib.suppress(OSError):
             name, _, fields = read_proc(f"{pid}/stat").rpartition(b") ")
-            sessions[pid] = int(fields.split()[3])
+            groups[pid] = int(fields.split()[2])
             if name.endswith(b"(" + WRITER.encode()):
-                leaders.add(sessions[pid])
-    return {pid for pid, session in sessions.items() if session in leaders}
+                theirs.add(groups[pid])
+    return {pid for pid, group in groups.items() if group in theirs}

@@ -124,7 +124,9 @@ class Handover:
     async def _save_variables(self, force: bool) -> tuple[Report, Entry | None]:
         if not (kind := self._supervisor.request.kernel_name):
             return await saving.write(self._supervisor, force)
-        report = Report(skipped={"everything": f"a {kind} kernel cannot save"})
+        report = Report(
+            skipped={"everything": f"the variables of the kernel {kind!r} cannot be saved, since it is not IPython"}
+        )
         if not force:
             raise saving.refusal(report.skipped)
         return report, None
