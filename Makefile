@@ -3,12 +3,15 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 
 OLDEST_PYTHON ?= python3.10
+NEWEST_PYTHON ?= python3.13
 OLDEST := $(VENV)/oldest
+NEWEST := $(VENV)/newest
 # One level down, or Python would take the pyvenv.cfg above it for its own.
 WINDOWS := $(VENV)/wine/python
 CONFINED := $(BIN)/python tests/support/confine.py
+FROM_HERE := RAYKERNELS_TEST_OTHER_PYTHON=$(abspath $(BIN))/python $(CONFINED)
 
-.PHONY: demo test test-oldest test-windows check lint
+.PHONY: demo test platforms test-oldest test-newest test-windows check lint
 
 # Runs the quickstart on an embedded Ray of its own, and stops that afterwards.
 demo: $(VENV)/.lab
@@ -21,11 +24,19 @@ test: $(VENV)/.test
 
 # A short set from end to end, on the oldest Python and the oldest of every dependency. It needs Python 3.10.
 test-oldest: $(OLDEST)/.made
-	RAYKERNELS_TEST_NEWEST=$(abspath $(BIN))/python $(CONFINED) $(OLDEST)/bin/python -m pytest tests/platforms/test_oldest.py $(ARGS)
+	$(FROM_HERE) $(OLDEST)/bin/python -m pytest tests/platforms/test_oldest.py $(ARGS)
+
+# Its cells, hibernation and checkpoints on the newest Python. It needs Python 3.13.
+test-newest: $(NEWEST)/.made
+	$(FROM_HERE) $(NEWEST)/bin/python -m pytest tests/platforms/test_oldest.py -k "hibernates or crashes" $(ARGS)
 
 # Windows as a client. It needs Wine and micromamba.
 test-windows: $(WINDOWS)/.made
 	RAYKERNELS_TEST_WINDOWS=$(abspath $(WINDOWS)) $(CONFINED) $(BIN)/python -m pytest tests/platforms/test_windows.py $(ARGS)
+
+# Those three. Their environments are made first, since each build rewrites raykernels.egg-info, which the tests read.
+platforms: $(OLDEST)/.made $(NEWEST)/.made $(WINDOWS)/.made
+	$(MAKE) --jobs 2 --keep-going --output-sync test-windows test-oldest test-newest
 
 # The linters, and every test that needs no cluster.
 check: lint
@@ -40,24 +51,27 @@ lint: $(VENV)/.lint $(VENV)/.test
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.lint: setup.py | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[lint]"
-	@touch $@
+$(BIN)/uv: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet uv
+
+# uv does not read pip's settings. A folder of wheels that they name may hold a torch without CUDA.
+WHEELS = $$($(BIN)/python -m pip config list | sed -n "s/.*\.find-links='\(.*\)'/--find-links=\1/p")
 
 # Jupyter asks for jsonschema's optional checkers. One of them, rfc3987-syntax, compiles a grammar for seconds in each
-# process that imports jsonschema, and nothing that we run uses it. pip cannot leave one out, so it only resolves first.
-PINS := import json, sys; found = (each["metadata"] for each in json.load(sys.stdin)["install"]); \
-	print(*("{name}=={version}".format(**each) for each in found if each["name"] not in ("raykernels", "rfc3987-syntax")), sep="\n")
-
-$(VENV)/.%: setup.py | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --dry-run --report $@.json --editable ".[$*]"
-	$(BIN)/python -c '$(PINS)' <$@.json >$@.txt
-	$(BIN)/python -m pip install --quiet --no-deps --requirement $@.txt --editable .
+# process that imports jsonschema, and nothing that we run uses it.
+$(VENV)/.%: setup.py | $(BIN)/uv
+	echo rfc3987-syntax | $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode $(WHEELS) \
+		--excludes /dev/stdin --editable ".[$*]"
 	@touch $@
 
 $(OLDEST)/.made: setup.py | $(VENV)/.test
 	$(BIN)/uv venv --quiet --clear --python $(OLDEST_PYTHON) $(OLDEST)
 	$(BIN)/uv pip install --quiet --python $(OLDEST) --resolution lowest-direct --editable . "pytest>=8.3" "pytest-timeout>=2.3" "pytest-xdist>=3.6"
+	@touch $@
+
+$(NEWEST)/.made: setup.py | $(VENV)/.test
+	$(BIN)/uv venv --quiet --clear --python $(NEWEST_PYTHON) $(NEWEST)
+	$(BIN)/uv pip install --quiet --python $(NEWEST) --editable . pytest pytest-timeout pytest-xdist
 	@touch $@
 
 # A Windows Python with our dependencies but Ray, which a client can do without.

@@ -287,10 +287,11 @@ def judge_isolation(nodes: Sequence[NodeHealth], default: str, config: Config | 
 
 def _isolation_cautions(nodes: Sequence[NodeHealth], config: Config) -> Iterator[str]:
     """Yield who would get no kernel, or no sandbox, although they do not rely on the default isolation."""
-    users = [f"the profile {name}" for name, profile in config.profiles.items() if profile.isolation == "sandbox"]
-    users += ["a user with a credential"] * (config.users.isolation == "sandbox")
-    if users and (unable := [node.label for node in nodes if node.isolation.get("sandbox")]):
-        yield f"On {_some(unable)} no kernel starts for {' or '.join(users)}."
+    for level, where in (("sandbox", "On"), ("node", "On a single-use node like")):
+        users = [f"the profile {name}" for name, profile in config.profiles.items() if profile.isolation == level]
+        users += ["a user with a credential"] * (config.users.isolation == level)
+        if users and (unable := [node.label for node in nodes if node.isolation.get(level)]):
+            yield f"{where} {_some(unable)} no kernel starts for {' or '.join(users)}."
     if not config.sandbox.on_single_use_nodes:
         yield "A kernel on a single-use node has no sandbox, so it can read Ray's token and control the cluster."
 

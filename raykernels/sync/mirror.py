@@ -144,7 +144,8 @@ class Mirror:
         if self._reconciler.waiting:
             return f"{min(self._reconciler.waiting)} is open for writing on both sides"
         if self._reconciler.failed:
-            return f"{min(self._reconciler.failed)} could not be copied"
+            path, reason = min(self._reconciler.failed.items())
+            return f"{path} could not be copied ({reason})"
         return None
 
     async def close(self) -> None:
@@ -186,7 +187,7 @@ class Mirror:
 
     async def _send_changes(self, report: Report) -> None:
         if self._reconciler.failed and time.monotonic() - self._retried > RETRY:
-            self._outgoing |= self._reconciler.failed
+            self._outgoing.update(self._reconciler.failed)
             self._retried = time.monotonic()
         self._outgoing |= self._reconciler.waiting
         if self._rules and not (self._outgoing or self._pushing.locked() or self._index.stirred()):
@@ -247,7 +248,7 @@ class Mirror:
                 watched = self._rules
                 changes = await self._refresh(thorough)
                 self._outgoing.update(path for path, stamp in changes.stamps.items() if self._differs(path, stamp))
-                self._outgoing |= changes.suspects | (self._reconciler.failed if thorough else set())
+                self._outgoing |= changes.suspects | set(self._reconciler.failed if thorough else ())
                 self._reconciler.suspects |= changes.suspects
                 scope = self._index.rules.scope
                 if watched is None or (watched.texts, watched.scope) != (self._index.rules.texts, scope):

@@ -122,7 +122,7 @@ class Puller:
             due = {path for path, since in self._incoming.items() if path not in growing or since <= patient}
             for path in due:
                 del self._incoming[path]
-            retries = self._reconciler.waiting | (self._reconciler.failed if insist else set())
+            retries = self._reconciler.waiting | set(self._reconciler.failed if insist else ())
             await self._reconciler.settle(due | retries, insist=insist)
             heard, self._unacknowledged = self._unacknowledged | due | retries, set()
             entries = self._ledger.entries

@@ -68,7 +68,8 @@ class Reconciler:
         """The bytes of files that have been copied to the node."""
         self.unwitnessed: set[str] = set()
         """Paths that changed in the mirror while no kernel of ours was there."""
-        self.failed: set[str] = set()
+        self.failed: dict[str, str] = {}
+        """Paths that could not be made alike, with the reason."""
         self._here, self._there = here, there
         self._ledger, self._index, self._notices = ledger, index, notices
         self._sender, self._fetcher = Copier(here, there, tag, self._count_sent), Copier(there, here, tag)
@@ -86,7 +87,7 @@ class Reconciler:
         To `insist` is to keep both versions of a file, rather than wait for its writer to close it.
         """
         run = _Pass(insist, again=set(paths))
-        self.failed -= run.again
+        self.failed = {path: reason for path, reason in self.failed.items() if path not in run.again}
         for _ in range(_ATTEMPTS):
             # Taken from the end, what is in a folder comes before the folder.
             queue, run.again = sorted(run.again), set()
@@ -95,7 +96,7 @@ class Reconciler:
                 async with self._ledger.held():
                     queue += reversed(await self._batch(batch, run))
             self.suspects |= run.again
-        self.failed |= run.problems.keys() | run.again
+        self.failed |= dict.fromkeys(run.again, "it keeps changing") | run.problems
         self._notices.failed(run.problems)
         self._notices.not_fetched(run.not_fetched, self._there.root)
         return run.not_sent

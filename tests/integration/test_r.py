@@ -11,8 +11,8 @@ def test_r_runs_is_interrupted_restarts_and_says_that_it_cannot_be_saved(start):
     kernel = start(kernel_name="ir", env={"WHO": "R"})
     assert kernel.execute('x <- 6 * 7; cat(Sys.getenv("WHO"), x)', timeout=60).stdout == "R 42"
     assert kernel.execute('stop("wrong")', timeout=60).error.evalue.endswith("wrong\n")
-    with pytest.raises(raykernels.ExecutionTimeout):
-        kernel.execute("Sys.sleep(600)", timeout=1)
+    sleep = 'cat("sleeping\\n"); flush.console(); Sys.sleep(600); x <- 0'
+    kernel.execute(sleep, timeout=60, on_output=lambda output: "text" in output and kernel.interrupt())
     with pytest.raises(raykernels.StateLoss, match=r"cannot (be )?save"):
         kernel.hibernate()
     assert kernel.execute("cat(x)", timeout=60).stdout == "42"

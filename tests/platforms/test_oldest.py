@@ -1,4 +1,7 @@
-"""From end to end on the oldest Python and the oldest of every dependency. `make test-oldest` runs this."""
+"""From end to end on the oldest Python and the oldest of every dependency. `make test-oldest` runs this.
+
+`make test-newest` runs a part of it on the newest Python.
+"""
 
 import importlib.metadata
 import json
@@ -21,9 +24,9 @@ profiles.secret.runtime_env.env_vars.PASSWORD = "hunter2"
 """
 
 
-def from_the_newest(site, *arguments):
-    """Run a command on a machine whose Python and Ray are not the cluster's."""
-    command = [os.environ["RAYKERNELS_TEST_NEWEST"], "-m", "raykernels", *arguments]
+def from_elsewhere(site, *arguments):
+    """Run a command on a machine whose Python, and perhaps Ray, is not the cluster's."""
+    command = [os.environ["RAYKERNELS_TEST_OTHER_PYTHON"], "-m", "raykernels", *arguments]
     done = subprocess.run([*command, "--address", f"http://127.0.0.1:{site.dashboard_port}"], capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
 
@@ -32,7 +35,7 @@ def from_the_newest(site, *arguments):
 def site():
     with cluster_with_jobs(2, gpus=1, resources={"neuron_cores": 2}) as site:
         (config := site.folder / "config.toml").write_text(CONFIG)
-        from_the_newest(site, "up", "--config", config)
+        from_elsewhere(site, "up", "--config", config)
         yield site
 
 
@@ -50,15 +53,26 @@ def test_up_left_no_secret_in_rays_logs_or_folders(site):
 
 def test_a_kernel_runs_is_interrupted_hibernates_and_restarts(site, starter, tmp_path):
     kernel = starter(workdir=tmp_path)
-    assert value(kernel, "import sys\nsys.version_info[:2]") == [3, 10]
+    assert value(kernel, "import platform\nplatform.python_version()") == platform.python_version()
     assert value(kernel, "import ray\nray.get(ray.remote(lambda: 42).remote())") == 42
-    with pytest.raises(raykernels.ExecutionTimeout):
-        kernel.execute("import time; kept = [1]; time.sleep(600)", timeout=1)
+    sleep = "import time; kept = [1]; print(flush=True); time.sleep(600)"
+    result = kernel.execute(sleep, timeout=60, on_output=lambda output: "text" in output and kernel.interrupt())
+    assert result.error.ename == "KeyboardInterrupt"
     kernel.execute("ray.shutdown()")
     kernel.hibernate()
     assert value(kernel, "kept") == [1]
     kernel.restart()
     assert value(kernel, "'kept' in dir()") is False
+
+
+def test_a_kernel_that_crashes_is_restored_from_its_checkpoint(site, starter):
+    kernel = starter(checkpoints=True)
+    kernel.execute("class Point:\n    x = 3\npoint, large = Point(), bytearray(b'a' * 2**23)")
+    with pytest.raises(raykernels.KernelDied, match="SIGSEGV"):
+        kernel.execute("point.x = 4; import ctypes; ctypes.string_at(0)")
+    report = kernel.restore()
+    assert (report.skipped, report.doubts) == ({}, {})
+    assert value(kernel, "[point.x, large.count(b'a')]") == [3, 2**23]
 
 
 def test_accelerators(site, starter):
@@ -89,11 +103,11 @@ def test_a_kernelspec(site, way):
 
 
 def test_the_doctor(site):
-    checks = json.loads(cli("doctor", "--json", check=False).stdout)["checks"]
+    checks = json.loads(cli("doctor", "--json", "--timeout=60", check=False).stdout)["checks"]
     assert [check for check in checks if check["verdict"] == "fail"] == []
 
 
 def test_down(site):
-    assert cli_json("ls") == []
-    from_the_newest(site, "down")
+    until(lambda: cli_json("ls") == [])
+    from_elsewhere(site, "down")
     assert site.ray("ray.util.list_named_actors(all_namespaces=True)") == []

@@ -67,7 +67,8 @@ def bare(tmp_path_factory):
     """Windows, before it knows any cluster."""
     folder = tmp_path_factory.mktemp("windows")
     env = {"PATH": os.environ["PATH"], "HOME": str(folder), "LANG": "C.UTF-8", "WINEPREFIX": str(folder / "wine")}
-    env |= {"WINEDEBUG": "-all", "WINEDLLOVERRIDES": "mscoree,mshtml,winemenubuilder.exe="}
+    # Wine 8 aborts a program that queries WMI (wbemprox), as the module `platform` does unless WMI is missing.
+    env |= {"WINEDEBUG": "-all", "WINEDLLOVERRIDES": "mscoree,mshtml,wbemprox,winemenubuilder.exe,winedbg.exe="}
     env["PYTHONPATH"] = f"{on_windows(TESTS.parent)};{on_windows(TESTS / 'support')}"
     command = ["wine", f"{os.environ['RAYKERNELS_TEST_WINDOWS']}/python.exe", "-c", INTERPRETER]
     pipe = subprocess.PIPE
@@ -112,7 +113,9 @@ def test_this_is_windows_without_ray(bare):
 
 def test_all_that_a_client_runs_can_be_imported(bare):
     package = TESTS.parent / "raykernels"
-    files = [file for name in ("cli", "client", "jupyter", "sync") for file in (package / name).rglob("[!_]*.py")]
+    folders = ("cli", "client", "jupyter", "kuberay", "sync", "wire")
+    files = [file for name in folders for file in (package / name).rglob("[!_]*.py")]
+    files = [file for file in files if file not in (package / "sync/service.py", package / "sync/carry.py")]  # a node's
     files.remove(package / "jupyter/runner.py")  # it needs nbformat, which needs a library that Wine 8 lacks
     names = [".".join(file.relative_to(TESTS.parent).with_suffix("").parts) for file in files]
     assert bare(f"len([__import__(name) for name in {names}])") > 40

@@ -24,6 +24,8 @@ LARGE = {"resources": {"memory": "30Gi"}}
         ({**HUB, "suspend_after": "4h"}, [("warn", "suspend")]),
         ({**HUB, "sandbox": None}, [("warn", "sandbox")]),
         ({**HUB, "service": {"sandbox": {"method": "bubblewrap"}}}, [("fail", "sandbox")]),
+        ({**HUB, "sandbox": None, "service": {"users": {"isolation": "node"}}}, [("warn", "sandbox")]),
+        ({"service": {"sandbox": {"on_single_use_nodes": False}}}, [("warn", "sandbox")]),
         ({"profiles": {"large": LARGE}}, [("warn", "profiles")]),
         ({"profiles": {"large": {**LARGE, "group": "gpu"}}}, []),
     ],

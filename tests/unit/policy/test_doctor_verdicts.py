@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from raykernels.config import Config
+from raykernels.config import Config, Profile
 from raykernels.policy import health
 from raykernels.units import parse_size
 from raykernels.wire.health import NodeHealth, NodeShm, Scratch, ShmReport, Versions
@@ -209,3 +209,10 @@ def test_the_operator_hears_who_would_get_no_kernel():
     verdict, text = health.judge_isolation([node], "process", Config())
     assert verdict == "warn"
     assert "On a no kernel starts for a user with a credential" in text
+
+
+def test_the_operator_hears_that_single_use_nodes_will_fail_before_one_has_joined():
+    levels = {"process": None, "sandbox": "Landlock is off", "node": "Landlock is off"}
+    node = NodeHealth(label="a", versions=VERSIONS, scratch=Scratch(path="/s"), isolation=levels)
+    _, text = health.judge_isolation([node], "process", Config(profiles={"private": Profile(isolation="node")}))
+    assert "On a single-use node like a no kernel starts for the profile private" in text
