@@ -24,7 +24,7 @@ from ...model import RAY_NAMESPACE
 from ...net.retry import Backoff
 from ...net.rpc import ActorDied
 from ...net.tasks import limited
-from ...policy.versions import release
+from ...policy.versions import OLDEST_RAY, release
 from ...wire import service as ops
 from ...wire.calls import Failure, decode, encode
 from ...wire.service import Settings
@@ -66,8 +66,8 @@ def _connect(address: str, **options: Any) -> None:
     except Exception as error:
         gist = (str(error).strip().splitlines() or [repr(error)])[-1][:400].rstrip(".")
         raise ClusterUnreachable(
-            f"Could not join the Ray cluster at {address}: {gist}. The address of its dashboard, http://HEAD:8265, "
-            "works with any Python and Ray."
+            f"Could not join the Ray cluster at {address}: {gist}. The cluster needs Ray {OLDEST_RAY} or later. The "
+            "address of its dashboard, http://HEAD:8265, works whatever Python and Ray this machine has."
         ) from None
 
 
