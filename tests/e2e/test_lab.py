@@ -1,11 +1,17 @@
 """The main job, in a browser."""
 
+import re
 import sys
 
 from lab import expect, jupyterlab
 from support import until
 
 import raykernels
+
+
+def checkpoints():
+    with raykernels.get(raykernels.list_kernels("lab")[0].name, "lab") as kernel:
+        return kernel.checkpoints()
 
 
 def test_a_notebook_on_a_ray_kernel(cluster, tmp_path):
@@ -36,8 +42,14 @@ def test_a_notebook_on_a_ray_kernel(cluster, tmp_path):
         lab.wait_until_idle()
         expect(lab.run("pd")).to_contain_text("NameError")
 
-        expect(lab.run("import os; os._exit(7)")).to_contain_text("exited with code 7")
-        lab.page.locator(".jp-Dialog .jp-mod-accept").click()  # "It will restart automatically"
-        expect(lab.run("6 * 7")).to_contain_text("42")
+        expect(lab.run("answer = 6 * 7; print('set')")).to_contain_text("set")
+        until(lambda: 2 in [one.execution_count for one in checkpoints()])
+        expect(lab.run("import os; answer = 0; os._exit(7)")).to_contain_text("exited with code 7")
+        expect(lab.run("answer")).to_contain_text(re.compile(r"as they were after cell 2.*42", re.S))
         lab.screenshot("death")
+        until(lambda: 4 in [one.execution_count for one in checkpoints()])
+        expect(lab.run("answer = 'mistake'; print('set')")).to_contain_text("set")
+        expect(lab.run("%raykernel undo")).to_contain_text("stay")
+        expect(lab.run("answer")).to_contain_text("42")
+        lab.screenshot("undo")
     until(lambda: not raykernels.list_kernels("lab"))

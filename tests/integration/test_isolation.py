@@ -17,7 +17,7 @@ from support import RayCluster, alive, cli, until, value
 
 import raykernels
 from raykernels.client.doctor import diagnose
-from raykernels.errors import Infeasible, InvalidRequest, IsolationUnavailable, KernelDied
+from raykernels.errors import AccessDenied, Infeasible, InvalidRequest, IsolationUnavailable, KernelDied
 from raykernels.node.linux import cgroup_limit
 from raykernels.node.sandbox import bubblewrap, landlock
 
@@ -387,6 +387,23 @@ def test_pip_files_widgets_restart_hibernation_and_gpus_that_change(start, tmp_p
     assert value(kernel, "[kept, __import__('os').environ['CUDA_VISIBLE_DEVICES']]") in ([42, "0"], [42, "1"])
     shown = kernel.execute("import ipywidgets; ipywidgets.IntSlider()").outputs[-1]["data"]
     assert "application/vnd.jupyter.widget-view+json" in shown
+
+
+def test_a_sandbox_recovers_from_a_crash_and_its_checkpoints_load_in_no_other_place(start):
+    kernel = start("gina", checkpoints=True)
+    kernel.execute("kept = 42")
+    until(kernel.checkpoints, 120)
+    with pytest.raises(KernelDied):
+        kernel.execute("import os; kept = 0; os._exit(1)")
+    kernel.restore()
+    assert value(kernel, "kept") == 42
+    assert kernel.info().sandbox
+    kernel.checkpoint("prepared")
+    assert value(start("gina", restore="prepared"), "kept") == 42
+    with pytest.raises(AccessDenied, match="was made in a sandbox"):
+        start("gina", "process", restore="prepared")
+    with pytest.raises(InvalidRequest, match="no checkpoint 'prepared' in the namespace 'hal'"):
+        start("hal", restore="prepared")
 
 
 def test_nothing_outside_runs_what_a_sandbox_wrote_or_follows_its_links(nodes, start):

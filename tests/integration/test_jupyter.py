@@ -182,6 +182,8 @@ def test_interrupt_and_restart_on_the_same_ports(jupyter):
 
 def test_the_user_is_told_why_it_died(jupyter):
     manager, client = jupyter
+    manager.restart_kernel(now=True)  # A kernel that has run a cell would be recovered, and Jupyter not told.
+    client.wait_for_ready(60)
     assert "killed by SIGKILL" in run(client, "import os; os.kill(os.getpid(), 9)")
     until(lambda: not manager.is_alive())
     manager.restart_kernel(now=True)

@@ -17,6 +17,7 @@ from raykernels import AccessDenied, InvalidRequest, KernelNotFound, QuotaExceed
 from raykernels.client import loop
 from raykernels.client.discovery import access, clusters, relay
 from raykernels.client.discovery.clusters import Endpoint
+from raykernels.cluster.controller.checkpoints import Checkpoints
 from raykernels.cluster.controller.requests import Requests
 from raykernels.cluster.doctor.probe import Doctor
 from raykernels.cluster.relay.blobs import Blobs
@@ -25,7 +26,7 @@ from raykernels.config import Config
 from raykernels.jupyter import kernelspec
 from raykernels.model import Grant, Request
 from raykernels.net.connection import Connection, CurveTransport, Keys
-from raykernels.wire import health, ops, users
+from raykernels.wire import checkpoints, health, ops, users
 from raykernels.wire import service as internal
 
 # ruff: noqa: F811
@@ -53,6 +54,8 @@ def about(kernel):
         ops.HibernateKernel(kernel.id),
         ops.KernelHistory(kernel.id),
         ops.Explain(kernel.id),
+        checkpoints.ListCheckpoints(kernel.namespace, kernel.id),
+        checkpoints.RemoveCheckpoint(kernel.namespace, "prepared"),
     ]
 
 
@@ -62,6 +65,7 @@ def of_the_operator(kernel, credential):
         ops.BlobSize("packages/a.zip"),
         ops.PutBlob("packages/a.zip", "upload", 0, b"x", True),
         ops.GetBlob(f"history/{kernel.id}", 0),
+        ops.GetBlob(f"checkpoints/{kernel.id}.json", 0),
         health.Diagnose(),
         health.ProbeShm(),
         users.Issue(users.Credential(key=key, namespace=kernel.namespace)),
@@ -85,7 +89,7 @@ def test_every_request_with_no_credential_a_revoked_one_and_another_users(site, 
     theirs, operators = about(before), of_the_operator(before, alice.id)
     served = {
         function.__annotations__["op"].rpartition(".")[2]
-        for service in (Requests, Doctor, Blobs, Credentials)
+        for service in (Requests, Checkpoints, Doctor, Blobs, Credentials)
         for function in vars(service).values()
         if hasattr(function, "handles_op")
     }

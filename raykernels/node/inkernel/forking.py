@@ -25,6 +25,8 @@ from ..linux.children import libc
 from . import running
 
 _NO_WARNING = ("ignore", None, DeprecationWarning, None, 0)
+_stock_fork = os.fork
+"""A debugger replaces `os.fork`, so that it can attach to the child."""
 
 
 class Unsafe(RayKernelsError):
@@ -131,11 +133,12 @@ def _fork() -> int:
     state = random.getstate()
     warnings.filters.insert(0, _NO_WARNING)  # type: ignore[attr-defined]
     try:
-        pid = os.fork()
+        pid = _stock_fork()
     finally:
         with contextlib.suppress(ValueError):
             warnings.filters.remove(_NO_WARNING)  # type: ignore[attr-defined]
     if not pid:
+        sys.settrace(None)
         random.setstate(state)
     return pid
 
