@@ -16,11 +16,13 @@ from jupyter_client.blocking.client import BlockingKernelClient
 
 from ..checkpoints.local import FOLDER
 from ..client.kernel import Kernel
+from ..config import Checkpoints, Config
 from ..errors import KernelDied
 from .harness import OURS, Bench, Figure, Row, client_of, connected, local_manager, run_cell, settle, times_as_much
 
 MIB = 1024
 OFF = "no checkpoints"
+_COPIED = "a copy over TCP"
 CELL = "6 * 7"
 MAKE = "import numpy as np; a = np.random.default_rng().random({mib} * 2**17)"
 FIRST_RESULT = "a.sum()"
@@ -87,7 +89,7 @@ def measure(bench: Bench) -> list[Row]:
             _memory(bench, kernel, plain),
             *_coming_back(bench, kernel, plain),
         ]
-    return [*rows, _scaling(bench), *_run_all(bench), *_kishu(bench)]
+    return [*rows, *_from_a_shared_folder(bench), _scaling(bench), *_run_all(bench), *_kishu(bench)]
 
 
 def _run(kernel: Kernel, code: str) -> str:
@@ -100,6 +102,11 @@ def _seconds(work: Callable[[], object]) -> float:
     began = time.perf_counter()
     work()
     return time.perf_counter() - began
+
+
+def _quietly(work: Callable[[], object]) -> float:
+    settle()
+    return _seconds(work)
 
 
 def _store(kernel: Kernel, code: str) -> None:
@@ -152,6 +159,35 @@ def _memory(bench: Bench, kernel: Kernel, plain: Kernel) -> Row:
     return times_as_much(what, "MiB", found[OURS], found[OFF], "times as much", "1.1 or less")
 
 
+def _wake_without_copy(kernel: Kernel, plain: Kernel) -> float:
+    """Time a wake as it is on another node, by deleting this node's copy of the checkpoint first."""
+    folder = f"{kernel.info().scratch}/{FOLDER}/{kernel.id}-*"
+    kernel.hibernate()
+    _run(plain, f"import glob, shutil; [shutil.rmtree(path) for path in glob.glob({folder!r})]")
+    return _quietly(lambda: _run(kernel, FIRST_RESULT))
+
+
+def _from_a_shared_folder(bench: Bench) -> list[Row]:
+    what = "Wake on a node that has none of it, with a shared folder as the store"
+    if not bench.owned:
+        bench.notes.append(f"{what}: left out, for it changes the cluster's config. Try `--address embedded`.")
+        return []
+    with (
+        tempfile.TemporaryDirectory(prefix="raykernels-") as share,
+        bench.configured(Config(checkpoints=Checkpoints(store=share))),
+        bench.start(num_cpus=0.5, checkpoints=True) as kernel,
+        bench.start(num_cpus=0.5, checkpoints=False) as plain,
+    ):
+        _run(plain, f"{MAKE.format(mib=MIB)}; {_SAVE}")
+        _store(kernel, MAKE.format(mib=MIB))
+        trials = {
+            OURS: lambda: _wake_without_copy(kernel, plain),
+            _COPIED: lambda: _quietly(lambda: _run(plain, _COPY)),
+        }
+        found = bench.interleave(what, trials)
+    return [times_as_much(what, "s", found[OURS], found[_COPIED], target="1.5 or less")]
+
+
 def _coming_back(bench: Bench, kernel: Kernel, plain: Kernel) -> list[Row]:
     def first_result() -> None:
         _run(kernel, FIRST_RESULT)
@@ -162,28 +198,18 @@ def _coming_back(bench: Bench, kernel: Kernel, plain: Kernel) -> list[Row]:
         kernel.restore()
         first_result()
 
-    def quietly(work: Callable[[], object]) -> float:
-        settle()
-        return _seconds(work)
-
     def hibernate() -> float:
-        seconds = quietly(kernel.hibernate)
-        wakes.append(quietly(first_result))
+        seconds = _quietly(kernel.hibernate)
+        wakes.append(_quietly(first_result))
         return seconds
-
-    def wake_without_copy() -> float:
-        folder = f"{kernel.info().scratch}/{FOLDER}/{kernel.id}-*"
-        kernel.hibernate()
-        _run(plain, f"import glob, shutil; [shutil.rmtree(path) for path in glob.glob({folder!r})]")
-        return quietly(first_result)
 
     wakes: list[float] = []
     trials = {
-        "crash": lambda: quietly(crash),
+        "crash": lambda: _quietly(crash),
         "hibernate": hibernate,
-        "elsewhere": wake_without_copy,
-        "np.load in a new Python": lambda: quietly(lambda: _run(plain, _LOAD)),
-        "a copy over TCP": lambda: quietly(lambda: _run(plain, _COPY)),
+        "elsewhere": lambda: _wake_without_copy(kernel, plain),
+        "np.load in a new Python": lambda: _quietly(lambda: _run(plain, _LOAD)),
+        _COPIED: lambda: _quietly(lambda: _run(plain, _COPY)),
     }
     _store(kernel, "pass")
     crashed, hibernated, elsewhere, loaded, copied = bench.interleave("Coming back", trials).values()

@@ -22,6 +22,11 @@ async def upload(relay: Remote, name: str, file: IO[bytes], *, actor: str = "") 
         offset += len(data)
 
 
+async def read(relay: Remote, name: str, size: int) -> bytes:
+    """Return the first `size` bytes of a small file. All of its pieces are asked for at once."""
+    return b"".join(await asyncio.gather(*(relay.call(GetBlob(name, start)) for start in range(0, size, PIECE))))
+
+
 async def download(relay: Remote, name: str, file: IO[bytes]) -> None:
     offset = 0
     while data := await relay.call(GetBlob(name, offset)):

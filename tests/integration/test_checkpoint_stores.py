@@ -79,7 +79,7 @@ def is_launch_stored(nodes, kernel_id):
 
 
 def test_a_notebook_whose_node_is_lost_comes_back_from_s3_on_another(nodes, bucket):
-    configure(nodes, CONFIG + "checkpoints.store = 's3://kernels/team one'")
+    configure(nodes, CONFIG + "checkpoints.store = 's3://kernels/team/one'")
     doomed = nodes.add_node("doomed", 1, resources={"widget": 1})
     spec = install("s3", "provisioner", f"--cluster={nodes.address}", "--resource=widget=1", "--name=nb")
     with running(spec) as (_, client):
@@ -87,7 +87,7 @@ def test_a_notebook_whose_node_is_lost_comes_back_from_s3_on_another(nodes, buck
         assert run(client, code).endswith("[]\n")
         [info] = raykernels.list_kernels(cluster=nodes.address)
         until(lambda: is_launch_stored(nodes, info.id), 120)
-        assert sum(key.startswith(f"team one/{info.id}/") and key.endswith("-4194304") for key in bucket()) == 4
+        assert sum(key.startswith(f"team/one/{info.id}/") and key.endswith("-4194304") for key in bucket()) == 4
         assert not through_the_relay(nodes, info.id)
         doomed.kill()
         nodes.add_node("next", 1, resources={"widget": 1})

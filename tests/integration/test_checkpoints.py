@@ -5,7 +5,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from kernelspecs import WAYS, install, run, running
+from kernelspecs import WAYS, install, run, running, text_of
 from support import alive, cli, cli_json, until, value
 
 import raykernels
@@ -160,6 +160,17 @@ hangs, crashes, fine = Hangs(), Crashes(), 1""")
     result = kernel.execute("os.wait()")
     assert result.error.ename == "ChildProcessError"
     assert not result.stdout
+
+
+def test_what_libraries_say_about_a_fork_does_not_reach_the_notebook(start):
+    kernel = start()
+    client = kernel.client()
+    hooks = "before=lambda: warnings.warn('forking'), after_in_child=lambda: os.write(2, b'forked')"
+    checkpoint_of(kernel, kernel.execute(f"import os, warnings; os.register_at_fork({hooks})"))
+    client.execute("os.write(2, b'the end');")
+    messages = []
+    until(lambda: messages.append(client.get_iopub_msg(timeout=60)) or "the end" in text_of(messages))
+    assert text_of(messages) == "the end"
 
 
 def test_a_detached_kernel_whose_actor_is_lost_is_revived_from_the_command_line(cluster, start):

@@ -17,6 +17,7 @@ import select
 import stat
 import sys
 import warnings
+from collections.abc import Iterator
 from ctypes import c_size_t, c_void_p
 from typing import NamedTuple
 
@@ -24,7 +25,7 @@ from ...errors import RayKernelsError
 from ..linux.children import libc
 from . import running
 
-_NO_WARNING = ("ignore", None, DeprecationWarning, None, 0)
+_NO_WARNING = ("ignore", None, Warning, None, 0)
 _stock_fork = os.fork
 """A debugger replaces `os.fork`, so that it can attach to the child."""
 
@@ -64,7 +65,9 @@ def fork() -> int:
     if activity.threads and _has_blas_threads():
         raise Unsafe(f"{activity.threads[0].name} is running, and a fork could hang if that is using NumPy")
     loop = asyncio.get_event_loop()
-    if pid := _fork():
+    with contextlib.nullcontext() if activity.threads else _without_stderr():
+        pid = _fork()
+    if pid:
         return pid
     gc.freeze()  # The kernel's garbage may have finalizers that remove its files.
     running.at_fork = activity
@@ -128,8 +131,21 @@ def _has_blas_threads() -> bool:
     return "numpy" in sys.modules and count != "1"
 
 
+@contextlib.contextmanager
+def _without_stderr() -> Iterator[None]:
+    """Libraries such as tokenizers and gRPC write there about every fork, and the notebook would show that."""
+    stderr = os.dup(2)
+    try:
+        with open(os.devnull, "wb", 0) as nothing:
+            os.dup2(nothing.fileno(), 2)
+        yield
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
+
+
 def _fork() -> int:
-    """`os.fork` would seed `random` anew in the child, and from Python 3.12 on it warns about threads."""
+    """`os.fork` would seed `random` anew in the child. Python 3.12, JAX and polars would warn about threads."""
     state = random.getstate()
     warnings.filters.insert(0, _NO_WARNING)  # type: ignore[attr-defined]
     try:

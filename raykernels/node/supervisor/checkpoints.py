@@ -304,10 +304,9 @@ class Checkpoints:
     async def _get(self, entry: Entry, chunk: str) -> bytes | None:
         if store := entry.store:
             return await asyncio.to_thread(lambda: open_store(store).get(entry.kernel, chunk))
-        if not await self._clients.call(BlobSize(name := f"checkpoints/{entry.kernel}/{chunk}")):
-            return None
-        await blobs.download(self._clients, name, file := io.BytesIO())
-        return file.getvalue()
+        name = f"checkpoints/{entry.kernel}/{chunk}"
+        size = await self._clients.call(BlobSize(name))
+        return await blobs.read(self._clients, name, size) if size == ops.size_of(chunk) else None
 
 
 def launch_blob(kernel: str) -> str:
