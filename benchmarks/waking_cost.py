@@ -26,7 +26,7 @@ plt.plot(model.coef_)
 _CHOOSE = """
 from raykernels.node.snapshot.trial import Trial as _Trial
 _Trial.looking = getattr(_Trial, "looking", _Trial.describe)
-_Trial.describe = _Trial.looking if {} else lambda trial: (({{"": 0}}, []), {{}}, {{}})
+_Trial.describe = _Trial.looking if {} else lambda trial: (({{"": 0}}, []), {{}}, {{}}, [])
 """
 
 

@@ -21,9 +21,12 @@ _PR_SET_SECCOMP, _PR_CAPBSET_DROP, _PR_SET_NO_NEW_PRIVS = 22, 24, 38
 _MACHINES = ("x86_64", "aarch64")
 _AUDIT_ARCH = (0xC000003E, 0xC00000B7)
 
-# A call's number on each of _MACHINES, the answer it gets, and on what conditions: (argument, test, value).
-_EQUALS, _HAS_BITS = 0x15, 0x45
-_REFUSED: list[tuple[tuple[int, int], int, list[tuple[int, int, int]]]] = [
+Rule = tuple[tuple[int, int], int, list[tuple[int, int, int]]]
+"""A call's number on each of _MACHINES, its error or `TRAP`, and on what conditions: (argument, test, value)."""
+TRAP = 0x30000
+"""The caller gets SIGSYS."""
+_EQUALS, HAS_BITS = 0x15, 0x45
+_REFUSED: list[Rule] = [
     ((248, 217), errno.EPERM, []),  # add_key, request_key, keyctl: keyrings belong to the Unix user
     ((249, 218), errno.EPERM, []),
     ((250, 219), errno.EPERM, []),
@@ -33,9 +36,9 @@ _REFUSED: list[tuple[tuple[int, int], int, list[tuple[int, int, int]]]] = [
     ((323, 282), errno.EPERM, []),
     ((425, 425), errno.ENOSYS, []),  # io_uring_setup: it would bypass this filter
     ((435, 435), errno.ENOSYS, []),  # clone3: its flags cannot be read here, and libc falls back on clone
-    ((56, 220), errno.EPERM, [(0, _HAS_BITS, NEW_USER)]),  # clone, unshare: these would bring capabilities back
-    ((272, 97), errno.EPERM, [(0, _HAS_BITS, NEW_USER)]),
-    ((302, 261), errno.EPERM, [(0, _HAS_BITS, 0xFFFFFFFF)]),  # prlimit, of another process
+    ((56, 220), errno.EPERM, [(0, HAS_BITS, NEW_USER)]),  # clone, unshare: these would bring capabilities back
+    ((272, 97), errno.EPERM, [(0, HAS_BITS, NEW_USER)]),
+    ((302, 261), errno.EPERM, [(0, HAS_BITS, 0xFFFFFFFF)]),  # prlimit, of another process
     ((41, 198), errno.EPERM, [(0, _EQUALS, 16), (2, _EQUALS, 4)]),  # socket: NETLINK_SOCK_DIAG lists others' sockets
     ((41, 198), errno.EPERM, [(0, _EQUALS, 40)]),  # AF_VSOCK belongs to no network namespace
     # setsockopt: a socket that is tied to an interface ignores the routes that block networks.
@@ -92,7 +95,7 @@ def drop_privileges() -> None:
     _checked(libc.capset(ctypes.create_string_buffer(struct.pack("Ii", 0x20080522, 0)), bytes(24)))
 
 
-def filter_program() -> bytes:
+def filter_program(rules: list[Rule] = _REFUSED) -> bytes:
     """Return the seccomp filter: classic BPF over a call's number (at 0), architecture (4) and arguments (16 on)."""
     load, at_least, answer, refuse, allow = 0x20, 0x35, 0x06, 0x50000, 0x7FFF0000
     machine = _MACHINES.index(platform.machine())
@@ -100,16 +103,17 @@ def filter_program() -> bytes:
     # Calls by another convention, such as i386's or x32's, have other numbers.
     steps = [(load, 0, 0, 4), (_EQUALS, 1, 0, _AUDIT_ARCH[machine]), unknown]
     steps += [(load, 0, 0, 0), (at_least, 0, 1, 0x40000000), unknown]
-    for numbers, error, conditions in _REFUSED:
+    for numbers, error, conditions in rules:
         tests = [(0, _EQUALS, numbers[machine]), *((16 + 8 * place, test, value) for place, test, value in conditions)]
         for done, (offset, test, value) in enumerate(tests, 1):
-            steps += [(load, 0, 0, offset), (test, 0, 2 * (len(tests) - done) + 1, value)]
-        steps.append((answer, 0, 0, refuse | error))
+            steps += [(load, 0, 0, offset), (test, 0, 2 * (len(tests) - done) + 1, value & 0xFFFFFFFF)]
+        steps.append((answer, 0, 0, TRAP if error == TRAP else refuse | error))
     return b"".join(struct.pack("HBBI", *step) for step in [*steps, (answer, 0, 0, allow)])
 
 
-def filter_calls() -> None:
-    program = ctypes.create_string_buffer(code := filter_program())
+def filter_calls(rules: list[Rule] = _REFUSED) -> None:
+    _prctl(_PR_SET_NO_NEW_PRIVS, 1)
+    program = ctypes.create_string_buffer(code := filter_program(rules))
     _prctl(_PR_SET_SECCOMP, 2, struct.pack("HP", len(code) // 8, ctypes.addressof(program)))
 
 

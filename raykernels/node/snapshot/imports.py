@@ -1,16 +1,19 @@
-"""Importing in a fresh process all that a kernel had imported, in the same order."""
+"""Importing in a fresh process all that a kernel had imported, in the same order.
+
+A user's module is not run again if that would repeat an effect outside the process, or would fail. It is *copied*: its
+import gives an empty module, so all that it holds counts as a change, and is saved by value.
+"""
 
 from __future__ import annotations
 
-import builtins
 import contextlib
 import importlib
+import importlib.machinery
 import importlib.util
-import io
 import os
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..inkernel.transfer import explain
@@ -43,13 +46,15 @@ def repeat(modules: Listed) -> dict[str, str]:
     """Import the modules. Returns why each one of a user's, or each library, that failed did."""
     failures: dict[str, str] = {}
     folder = os.getcwd()
+    # Libraries come first, so that what they do as they are imported is not taken for an effect of the user's module.
+    ordered = sorted(modules.items(), key=lambda item: item[1] is not None)
     for place in (context.home, folder):  # A module may read a file, and have been imported before a `%cd`.
         os.chdir(place)
         failures = {}
-        for name, source in modules.items():
+        for name, source in ordered:
             if name not in sys.modules and source != ("", False) and name.partition(".")[0] not in failures:
                 try:
-                    _import(name, source)
+                    importlib.import_module(name)
                 except (Exception, SystemExit) as error:
                     failures[name] = f"it cannot be imported again ({explain(error)})"
     for name, source in modules.items():
@@ -60,38 +65,51 @@ def repeat(modules: Listed) -> dict[str, str]:
     }
 
 
-def _import(name: str, source: tuple[str, bool] | None) -> None:
-    if source is None:
-        importlib.import_module(name)
-        return
-    file = context.locate(*source)
-    with _keeping_files():
-        if "." in name or importlib.util.find_spec(name) or not os.path.exists(file):
-            importlib.import_module(name)
-        else:  # It was loaded by its file's path.
-            spec = importlib.util.spec_from_file_location(name, file)
-            assert spec and spec.loader
-            sys.modules[name] = module = importlib.util.module_from_spec(spec)
-            spec.loader.exec_module(module)
-
-
 @contextlib.contextmanager
-def _keeping_files() -> Iterator[None]:
-    """A user's module may write a file as it is imported. It has done that once, so now the writes go nowhere."""
-    original = builtins.open
-    is_importing = True
-
-    def guarded(file: Any, mode: str = "r", *arguments: Any, **options: Any) -> Any:
-        if is_importing and set(mode) & set("wax") and isinstance(file, (str, os.PathLike)) and os.path.isfile(file):
-            return original(os.devnull, mode.replace("x", "w"), *arguments, **options)
-        return original(file, mode, *arguments, **options)
-
-    builtins.open = io.open = guarded
+def copying(modules: Listed, may_run: Callable[[str, Callable[[], object]], bool]) -> Iterator[None]:
+    """Copy each of the user's modules for which `may_run(name, run)` is false, whoever imports it."""
+    finder: Any = _Finder(modules, may_run)
+    sys.meta_path.insert(0, finder)
     try:
         yield
     finally:
-        is_importing = False
-        builtins.open = io.open = original
+        sys.meta_path.remove(finder)
+
+
+class _Finder:
+    def __init__(self, modules: Listed, may_run: Callable[[str, Callable[[], object]], bool]) -> None:
+        self._files = {name: context.locate(*source) for name, source in modules.items() if source and source[0]}
+        self._may_run = may_run
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
+        if name not in self._files:
+            return None
+        others = (finder.find_spec(name, path, target) for finder in sys.meta_path if type(finder) is not _Finder)
+        spec = next(filter(None, others), None)
+        if spec is None and os.path.exists(self._files[name]):  # It was loaded by its file's path.
+            spec = importlib.util.spec_from_file_location(name, self._files[name])
+        if spec and not self._may_run(name, lambda: self._run(spec)):
+            if not str(spec.origin).endswith(".py"):
+                raise ImportError("its compiled code fails, or acts outside the process")
+            spec.loader = _EmptyLoader(spec.loader)  # type: ignore[assignment]
+        return spec
+
+    def _run(self, spec: Any) -> None:
+        """Import a module and those that it imports, with no more questions. Only a fork does this."""
+        self._files = {}
+        sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
+class _EmptyLoader:
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def create_module(self, spec: Any) -> None:
+        return None
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
 
 
 def former_roots() -> list[str]:

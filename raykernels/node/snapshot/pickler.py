@@ -35,6 +35,7 @@ from .reducers.base import (
     Reduction,
     Refused,
     attributes_of,
+    context,
     is_installed,
     is_native,
     lineage,
@@ -174,8 +175,9 @@ def _reduce_instance(obj: Any) -> Any:
     is_shared = kind.__dictoffset__ and sys.getrefcount(attributes_of(obj)) > 2
     reduced = kind.__reduce_ex__(obj, 5)
     if type(reduced) is str:
-        # A fresh kernel has nothing under the name of a cell's `NewType`.
-        return classes.reduce_named_instance(obj) if module_of(obj) == "__main__" else reduced
+        # A fresh kernel has nothing under the name of a `NewType` from a cell or a copied module.
+        is_missing = module_of(obj) in ("__main__", *context.notes["copied"])
+        return classes.reduce_named_instance(obj) if is_missing else reduced
     if kind.__reduce_ex__ is not object.__reduce_ex__ or kind.__reduce__ is not object.__reduce__:
         return reduced
     function, arguments, state, items, entries = reduced

@@ -18,14 +18,14 @@ from ..inkernel import running
 from ..inkernel.transfer import explain
 from . import archive, lost, settings
 from .archive import Index, Kind
-from .changes import Comparison
+from .changes import Change, Comparison, set_attribute
 from .chunked import Writer
 from .graph import Reader, without_collection
 from .lost import Holdings, Lost
 from .origins import Origins
 from .pickler import Pickler, TooLarge
 from .reducers import arrays, databases
-from .reducers.base import Refused, context
+from .reducers.base import Refused, attributes_of, context
 from .trial import Trial
 
 _OWN = re.compile(r"__(name|doc|package|loader|spec|builtins?|warningregistry)__")
@@ -107,7 +107,8 @@ class Saving:
     def _look(self, trial: Trial) -> Comparison:
         """Compare the kernel with a fresh one, and gather the entries."""
         with without_collection():
-            graph, fresh_settings, self.doubts = trial.describe()
+            graph, fresh_settings, self.doubts, copied = trial.describe()
+        self._around["copied"] = context.notes["copied"] = copied
         sources = [
             *self._around["inputs"][0],
             *(text.decode(errors="replace") for text, _ in self._around["sources"].values()),
@@ -116,7 +117,7 @@ class Saving:
         with without_collection():
             comparison = Comparison(Reader(self._shell), graph)
         self.doubts |= doubts | comparison.doubts
-        changes += comparison.changes
+        changes += comparison.changes + _documentation_of(copied)
         variables, extras = _namespace_of(self._shell)
         # Code that runs while an object is unpickled may use imports, constants and functions, so those come first.
         early = (types.ModuleType, int, float, bool, str)
@@ -228,6 +229,17 @@ class Saving:
                 self._drop(name, reason)
             elif id(self._entries[name]) not in already_lost:
                 self._note(name, reason)
+
+
+def _documentation_of(copied: list[str]) -> list[Change]:
+    """The attributes of copied modules that a comparison leaves to the import."""
+    modules = {name: sys.modules[name] for name in copied if name in sys.modules}
+    return [
+        Change(f"{name}.{key}", set_attribute, (module, key, value))
+        for name, module in modules.items()
+        for key, value in attributes_of(module).items()
+        if key in ("__doc__", "__all__", "__annotations__")
+    ]
 
 
 def _namespace_of(shell: Any) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -6,6 +6,7 @@ Only differences from how raykernels set the kernel up are kept, because the nex
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import linecache
 import os
@@ -89,6 +90,7 @@ def restoring(shell: Any, saved: dict[str, Any]) -> Iterator[tuple[dict[str, str
     """Restore first what unpickling depends on, and afterwards the rest. Gives what is lost, and what is in doubt."""
     failures: dict[str, str] = {}
     doubts: dict[str, str] = {}
+    copied = saved.get("copied", ())
 
     def attempt(what: str, action: Callable[..., object], *arguments: Any) -> None:
         try:
@@ -110,14 +112,16 @@ def restoring(shell: Any, saved: dict[str, Any]) -> Iterator[tuple[dict[str, str
         attempt(f"file {name}", _write_if_missing, context.home / name, *source)
         with contextlib.suppress(OSError):
             if (context.home / name).read_bytes() != source[0]:
-                doubts[name] = "it was edited meanwhile, and the new version has been imported"
+                is_kept = any(saved["modules"].get(module) == (name, True) for module in copied)
+                outcome = "the kernel still has the old version" if is_kept else "the new version has been imported"
+                doubts[name] = f"it was edited meanwhile, and {outcome}"
     attempt("working directory", _enter, *saved["folder"])
     sys.path[:0] = [context.locate(*entry) for entry, in_front in saved["path"] if in_front]
     sys.path += [context.locate(*entry) for entry, in_front in saved["path"] if not in_front]
     roots = [context.locate(*root) for root in saved["roots"]]
     sys.path += roots
     importlib.invalidate_caches()
-    doubts |= import_again(shell, saved)
+    doubts |= import_again(shell, saved, lambda name, run: name not in copied)
     for name, version in imports.versions().items():
         if saved.get("versions", {}).get(name, version) != version:
             doubts[name] = f"it was version {saved['versions'][name]}, and is now {version}"
@@ -128,15 +132,24 @@ def restoring(shell: Any, saved: dict[str, Any]) -> Iterator[tuple[dict[str, str
             sys.path.remove(root)
 
 
-def import_again(shell: Any, saved: dict[str, Any]) -> dict[str, str]:
-    """Import the modules and load the extensions. Returns why each that failed did."""
-    with without_collection():  # Imports make little garbage, and looking for it would take a sixth of their time.
-        failures = imports.repeat(saved.get("modules", {}))
-    for name in saved["extensions"]:
-        try:
-            shell.extension_manager.load_extension(name)
-        except Exception as error:
-            failures[f"extension {name}"] = f"it cannot be loaded again ({explain(error)})"
+def import_again(
+    shell: Any, saved: dict[str, Any], may_run: Callable[[str, Callable[[], object]], bool]
+) -> dict[str, str]:
+    """Import the modules and load the extensions. Returns why each that failed did.
+
+    `may_run` is asked before any of the user's own code runs, with a name for that code and a function that runs it.
+    """
+    modules = saved.get("modules", {})
+    with imports.copying(modules, may_run):
+        with without_collection():  # Imports make little garbage, and looking for it would take a sixth of their time.
+            failures = imports.repeat(modules)
+        for name in saved["extensions"]:
+            load = functools.partial(shell.extension_manager.load_extension, name)
+            try:
+                if modules.get(name) is None or may_run(f"extension {name}", load):
+                    load()
+            except Exception as error:
+                failures[f"extension {name}"] = f"it cannot be loaded again ({explain(error)})"
     return failures
 
 

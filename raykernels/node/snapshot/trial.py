@@ -16,6 +16,7 @@ import subprocess
 import sys
 import types
 import zlib
+from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any
@@ -48,8 +49,8 @@ class Trial:
         self._connection: Any = None
         self._process: Any = None
 
-    def describe(self) -> tuple[Graph, dict[str, int], dict[str, str]]:
-        """The fresh process's objects and settings, and the doubts that importing again has raised."""
+    def describe(self) -> tuple[Graph, dict[str, int], dict[str, str], list[str]]:
+        """The fresh process's objects and settings, the doubts that importing has raised, and what it did not run."""
         key = self._key()
         data = self._read_cache(key)
         if data is None:
@@ -164,6 +165,8 @@ class _App(IPKernelApp):
 
 def serve(descriptor: int) -> None:
     """The fresh process's side of a trial."""
+    from . import effects  # which a kernel has no need to load
+
     connection = Connection(descriptor)
 
     def answer(value: Any) -> None:
@@ -177,12 +180,19 @@ def serve(descriptor: int) -> None:
     assert app.shell
     app.shell.run_cell("0", silent=True)
     sys.path[:] = path
+    copied: list[str] = []
+
+    def may_run(name: str, run: Callable[[], object]) -> bool:
+        if name not in copied and not effects.has_none(run):
+            copied.append(name)
+        return name not in copied
+
     with surroundings.quietly():
-        failures = surroundings.import_again(app.shell, wanted)
+        failures = surroundings.import_again(app.shell, wanted, may_run)
         while (snapshot := marshal.loads(connection.recv_bytes())) is None:
             fresh = settings.read()
             with without_collection():
-                answer((Reader(app.shell).describe(), fresh, failures))
+                answer((Reader(app.shell).describe(), fresh, failures, copied))
         with open(snapshot, "rb") as file:
             answer(Archive(file).load(app.shell, trial=answer)[1])
     os._exit(0)  # No finalizer may run: it could remove what the kernel's own object still uses.
