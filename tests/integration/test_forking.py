@@ -26,13 +26,13 @@ loud = Loud()
 # Each is the top level of a module of the user's, and adds a row, a byte or a file to what is in `effects/`.
 EFFECTS = {
     "appends": "open('effects/appended', 'a').write('x')",
-    "hides_it": "import os\ntry: os.write(os.open('effects/hidden', os.O_CREAT | os.O_APPEND | 1), b'x')\nexcept: pass",
+    "hides_it": "try: print(file=open('effects/hidden', 'a'), flush=True)\nexcept: pass",
     "spawns": "import subprocess; subprocess.run('echo >> effects/spawned', shell=True)",
-    "inserts": "import sqlite3; sqlite3.connect('effects/db', isolation_level=None).execute('insert into t values (1)')",
+    "inserts": "import sqlite3; sqlite3.connect('effects/db').executescript('insert into t values (1)')",
     "in_c": "import ctypes; ctypes.CDLL(None).mkstemp(ctypes.create_string_buffer(b'effects/XXXXXX'))",
     "makes_a_folder": "import os; os.mkdir(f'effects/{os.getpid()}')",
     "removes": "import pathlib; pathlib.Path('effects/precious').unlink(missing_ok=True)",
-    "sends": "import socket\nwith socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as s: s.sendto(b'x', 'inbox')\ndel s",
+    "sends": "import socket; socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM).sendto(b'x', 'inbox')",
     "defers": "import threading; threading.Timer(0.05, lambda: open('effects/late', 'a').write('x')).start()",
     "depends": "from appends import answer",
 }

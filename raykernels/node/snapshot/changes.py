@@ -23,6 +23,7 @@ from .reducers.base import attributes_of, context, is_installed
 
 _DESCRIPTOR = re.compile(r"(^|_)(fd|fileno)$")
 _ABSENT = object()
+_SENTINELS = {"math": ["nan"], "numpy": ["nan"], "argparse": ["SUPPRESS"], "optparse": ["SUPPRESS_HELP"]}
 
 Step = tuple[int, int, Any]
 """The number of an object, `ATTRIBUTE` or `ITEM`, and the key of one of its parts."""
@@ -77,6 +78,7 @@ class Comparison:
         for cache in self._caches:  # last, since one may have been reached under another name
             self._adopt(*cache)
             self._forget_stale_entries(*cache)
+        self._bind_sentinels()
         # Carrying the differences between two versions of a package would mix them.
         self.changes = [change for change in self.changes if change.name.partition(".")[0] not in self._upgraded]
 
@@ -130,6 +132,16 @@ class Comparison:
         self.owned[id(obj)] = number
         self.objects[number] = obj
         self._steps[number] = step
+
+    def _bind_sentinels(self) -> None:
+        """Match the few numbers and strings that are compared by identity, as in `np.nan in values`."""
+        for module, names in _SENTINELS.items():
+            number = self.owned.get(id(sys.modules.get(module)), -1)
+            for name in names if number >= 0 else ():
+                value = attributes_of(self.objects[number]).get(name)
+                fresh_token, _ = self._parts_of(number).get((ATTRIBUTE, name), (None, None))
+                if self._reader.tokens([value]) == [fresh_token] and id(value) not in self.owned:
+                    self._bind(value, None, (number, ATTRIBUTE, name))
 
     def _adopt(self, obj: Any, fresh: int, step: Step) -> None:
         """Take an object for the fresh one in its place, without comparing them."""

@@ -12,17 +12,18 @@ import contextlib
 import enum
 import gc
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from .reducers.base import Call, Reduction, Refused, copied, is_native, qualified_name, set_state
 
+REGISTERED = "register("
+"""A virtual subclass is compared and assigned like an attribute of its abstract class, whose name begins so."""
 _MADE_BY_TYPE = (types.MemberDescriptorType, types.GetSetDescriptorType)
 _NEEDED_AT_CREATION = ("__module__", "__slots__", "_type_", "_length_")  # the last two by ctypes
 
 
-def reduce_class(cls: type, abstract_bases: Iterable[type]) -> Reduction:
-    """`abstract_bases` are those with which the class may have been registered."""
+def reduce_class(cls: type) -> Reduction:
     if is_native(cls):
         raise Refused(f"it is or holds {qualified_name(cls)}, a compiled class that cannot be imported by name")
     namespace = {
@@ -36,8 +37,7 @@ def reduce_class(cls: type, abstract_bases: Iterable[type]) -> Reduction:
     first["__qualname__"] = cls.__qualname__
     # An attribute may hold an instance of the class, whose unpickling needs the methods. So those are set first.
     methods = {name: value for name, value in namespace.items() if hasattr(type(value), "__get__")}
-    registrations = [(base, cls) for base in abstract_bases if cls in _registered(base)]
-    registrations += [(cls, virtual) for virtual in _registered(cls)]
+    registrations = [(cls, virtual) for virtual in registered(cls)]
     state = Call(fill, cls, methods), namespace, list(vars(cls)), registrations
     # A compiled metaclass may have no name by which to import it.
     metaclass = Call(type, cls.__base__) if type(cls.__base__) is type(cls) else type(cls)
@@ -60,7 +60,7 @@ def reduce_named_instance(obj: Any) -> Reduction:
     return copied(obj)
 
 
-def _registered(base: type) -> list[type]:
+def registered(base: type) -> list[type]:
     return [ref() for ref in _abc._get_dump(base)[0] if ref()] if "_abc_impl" in vars(base) else []
 
 
@@ -76,6 +76,10 @@ def _native(metaclass: type, method: str) -> Any:
 
 def assign(cls: type, name: str, *value: Any) -> None:
     """Set an entry of a class's namespace, or without a value delete it."""
+    if name.startswith(REGISTERED):
+        for virtual in value:
+            abc.ABCMeta.register(cls, virtual)  # type: ignore[arg-type]
+        return
     metaclass = type(cls)
     set_natively = _native(metaclass, "__setattr__")
     shadow = next((vars(base)[name] for base in metaclass.__mro__ if name in vars(base)), None)

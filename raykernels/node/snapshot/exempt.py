@@ -162,8 +162,8 @@ def is_cache(attribute: Any) -> bool:
 
 
 def is_looked_up(value: Any) -> bool:
-    """Whether a value only stands for something that ctypes, protobuf or threadpoolctl found, and will find again."""
-    return type(value).__name__ in ("_FuncPtr", "EnumTypeWrapper", "ThreadpoolController")
+    """Whether a value only stands for something that compiled code or threadpoolctl found, and will find again."""
+    return type(value).__name__ in ("_FuncPtr", "EnumTypeWrapper", "ThreadpoolController", "PyCapsule")
 
 
 def is_address(value: Any) -> bool:

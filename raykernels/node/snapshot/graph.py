@@ -10,6 +10,7 @@ Reading runs no property and no `__getattr__` of Python's.
 
 from __future__ import annotations
 
+import abc
 import collections
 import contextlib
 import contextvars
@@ -27,7 +28,7 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from . import exempt
+from . import classes, exempt
 from .digests import ATOMS, digest
 from .leaves import Tokenizer
 from .reducers.base import attributes_of, is_native, module_of, named, qualified_name
@@ -252,6 +253,8 @@ class Reader:
     def _reader_of(self, kind: type) -> Callable[[Any], Shape]:
         name = qualified_name(kind)
         shape = self._shape
+        if issubclass(kind, abc.ABCMeta):
+            return lambda cls: shape(type.__repr__(cls), _with_registered(cls))
         if issubclass(kind, type):
             return lambda cls: shape(type.__repr__(cls), _namespace_of(cls))
         if type(kind) is type and kind in _ATTRIBUTES:  # Another metaclass may have made it unhashable.
@@ -274,6 +277,8 @@ class Reader:
             return lambda obj: add(shape(name, attributes(obj), is_immutable), obj)
         if base in _PLAIN or issubclass(kind, (types.ModuleType, BaseException)):
             return lambda obj: shape(name, attributes(obj))
+        if base is int:  # SQLAlchemy's symbols are the hashes of their names, which differ in every process.
+            return lambda obj: shape((name, int.bit_length(obj) > 40 or int.__repr__(obj)), attributes(obj))
         return lambda obj: shape((name, digest(obj)), attributes(obj))
 
     def _read_dictionary(self, mapping: dict[Any, Any]) -> Shape:
@@ -332,6 +337,18 @@ def _base_iterator(mapping: Any) -> Any:
 def _namespace_of(cls: type) -> Mapping[str, Any]:
     is_fixed = cls.__flags__ & (1 << 8) or not cls.__flags__ & (1 << 9)  # an immutable type, or a static one
     return _NOTHING if is_fixed else type.__dict__["__dict__"].__get__(cls)
+
+
+def _with_registered(base: type) -> Mapping[str, Any]:
+    """An abstract class keeps its virtual subclasses in C."""
+    parts = dict(_namespace_of(base))
+    for virtual in sorted(classes.registered(base), key=qualified_name):
+        if named(virtual) or not is_native(virtual):  # Otherwise only an import can have registered it.
+            key = f"{classes.REGISTERED}{qualified_name(virtual)})"
+            while key in parts:
+                key += "'"
+            parts[key] = virtual
+    return parts
 
 
 def _attribute_reader(kind: type) -> Callable[[Any], Mapping[str, Any]]:

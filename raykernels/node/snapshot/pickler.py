@@ -7,7 +7,6 @@ and a `Lost` takes the place of what cannot truly come back.
 
 from __future__ import annotations
 
-import abc
 import enum
 import functools
 import gc
@@ -35,6 +34,7 @@ from .reducers.base import (
     Reduction,
     Refused,
     attributes_of,
+    blank,
     context,
     is_installed,
     is_native,
@@ -108,7 +108,7 @@ class Pickler(pickle.Pickler):
         if kind is types.FunctionType:
             return NotImplemented if self._is_importable(obj) else self._reduce_function(obj)
         if issubclass(kind, type):
-            return NotImplemented if self._is_importable(obj) else classes.reduce_class(obj, self._abstract_bases)
+            return NotImplemented if self._is_importable(obj) else classes.reduce_class(obj)
         if issubclass(kind, types.ModuleType):
             return self._reduce_module(obj)
         if issubclass(kind, enum.Enum) and id(kind) not in self._owned and not self._is_importable(kind):
@@ -143,10 +143,6 @@ class Pickler(pickle.Pickler):
             return importlib.import_module, (name,)
         return types.ModuleType, (name,), dict(namespace), None, None, set_state
 
-    @functools.cached_property
-    def _abstract_bases(self) -> list[type]:
-        return [obj for obj in self._comparison.objects.values() if issubclass(type(obj), abc.ABCMeta)]
-
 
 def _module_with(namespace: dict[str, Any]) -> types.ModuleType | None:
     if forking.is_forked():
@@ -179,8 +175,10 @@ def _reduce_instance(obj: Any) -> Any:
         is_missing = module_of(obj) in ("__main__", *context.notes["copied"])
         return classes.reduce_named_instance(obj) if is_missing else reduced
     if kind.__reduce_ex__ is not object.__reduce_ex__ or kind.__reduce__ is not object.__reduce__:
-        return reduced
+        return _with_assigned(obj, reduced)
     function, arguments, state, items, entries = reduced
+    if len(arguments) == 1 and _needs_arguments(kind.__new__):
+        function = blank
     has_setter = hasattr(kind, "__setstate__")
     if getattr(kind, "__getstate__", None) is getattr(object, "__getstate__", None):
         # Pickle would copy a dictionary that something else shares, and ask `__getattr__` for `__setstate__`.
@@ -188,7 +186,25 @@ def _reduce_instance(obj: Any) -> Any:
             return function, arguments, attributes_of(obj), items, entries, _set_dictionary
     elif type(state) is dict and _is_users(kind) and (dropped := _dropped(obj, state, has_setter)):
         return function, arguments, (state, dropped), items, entries, _set_whole_state
-    return reduced
+    else:
+        return _with_assigned(obj, (function, arguments, state, items, entries))
+    return function, arguments, state, items, entries
+
+
+def _needs_arguments(new: Any) -> bool:
+    return type(new) is types.FunctionType and new.__code__.co_argcount - len(new.__defaults__ or ()) > 1
+
+
+def _with_assigned(obj: Any, reduced: Reduction) -> Reduction:
+    """Add what the user's code may have assigned, as in `frame.note = 1`, where the class has a state of its own."""
+    attributes = attributes_of(obj)
+    names = attributes.keys() & context.notes["assigned"]
+    if not names:
+        return reduced
+    function, arguments, state, items, entries, setter = (*reduced, None, None, None, None)[:6]
+    names -= state.keys() if type(state) is dict else set()
+    added = {name: value for name, value in attributes.items() if name in names and _pickles(value)}
+    return (function, arguments, (state, setter, added), items, entries, _set_state_and_add) if added else reduced
 
 
 def _dropped(obj: Any, state: dict[str, Any], has_setter: bool) -> dict[str, Any]:
@@ -259,6 +275,19 @@ def _set_whole_state(obj: Any, states: tuple[dict[str, Any], dict[str, Any]]) ->
     state, dropped = states
     getattr(type(obj), "__setstate__", set_state)(obj, state)
     set_state(obj, dropped)
+
+
+def _set_state_and_add(obj: Any, states: tuple[Any, Any, dict[str, Any]]) -> None:
+    state, setter, added = states
+    setter = setter or getattr(type(obj), "__setstate__", None)
+    if state is not None and setter:
+        setter(obj, state)
+    elif state is not None:
+        attributes, slots = state if type(state) is tuple else (state, None)
+        set_state(obj, attributes or {})
+        for name, value in (slots or {}).items():
+            setattr(obj, name, value)
+    set_state(obj, added | attributes_of(obj))
 
 
 def _function(code: types.CodeType, home: Any, cells: tuple[types.CellType, ...] | None) -> types.FunctionType:

@@ -30,6 +30,7 @@ from .trial import Trial
 
 _OWN = re.compile(r"__(name|doc|package|loader|spec|builtins?|warningregistry)__")
 _IPYTHONS = re.compile(r"_{1,3}|_i?\d+|_[iod]h|In|Out|exit|quit|open|get_ipython")
+_ASSIGNED = re.compile(r"\.(\w+) *=(?!=)")
 _UNCOUNTED = 2**19  # of history, lists of modules and local sources, so that a small limit is one on variables
 _DEEPEST = 12_000  # calls of the pickler, which fit in the usual stack of 8 MiB
 
@@ -113,6 +114,7 @@ class Saving:
             *self._around["inputs"][0],
             *(text.decode(errors="replace") for text, _ in self._around["sources"].values()),
         ]
+        context.notes["assigned"] = {name for source in sources for name in _ASSIGNED.findall(source)}
         changes, doubts = settings.compare(fresh_settings, sources)
         with without_collection():
             comparison = Comparison(Reader(self._shell), graph)

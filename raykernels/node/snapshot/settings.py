@@ -51,6 +51,17 @@ def _signal_handlers(_: Any) -> dict[int, Any]:
     }
 
 
+def _ignored_signals(_: Any) -> list[int]:
+    """ipykernel ignores SIGINT between requests."""
+    return [int(one) for one in signal.valid_signals() - {signal.SIGINT} if signal.getsignal(one) == signal.SIG_IGN]
+
+
+def _stack_size(threading: Any) -> int:
+    size = threading.stack_size()  # which also resets it
+    threading.stack_size(size)
+    return size
+
+
 def _arguments(sys: Any) -> list[str] | None:
     return None if "-f" in sys.argv[1:2] else list(sys.argv)
 
@@ -135,6 +146,11 @@ _SETTINGS = {
     "digits of an int": _pair("sys", "get_int_max_str_digits", "set_int_max_str_digits"),
     "sys.settrace": _Setting("sys", lambda m: (m.gettrace() is None, m.getprofile() is None), None),
     "signal handlers": _Setting("signal", _signal_handlers, lambda m, all: [m.signal(*one) for one in all.items()]),
+    "ignored signals": _Setting(
+        "signal", _ignored_signals, lambda m, all: [m.signal(one, m.SIG_IGN) for one in all], is_inherited=True
+    ),
+    "stack size": _Setting("threading", _stack_size, lambda m, size: m.stack_size(size)),
+    "coroutine origins": _pair("sys", "get_coroutine_origin_tracking_depth", "set_coroutine_origin_tracking_depth"),
     "gc": _Setting("gc", lambda m: m.isenabled(), lambda m, on: m.enable() if on else m.disable()),
     "gc threshold": _Setting("gc", lambda m: m.get_threshold(), lambda m, values: m.set_threshold(*values)),
     "gc debugging": _pair("gc", "get_debug", "set_debug"),
@@ -181,6 +197,7 @@ _SETTINGS = {
     "torch gradients": _pair("torch", "is_grad_enabled", "set_grad_enabled"),
     "torch inference mode": _Setting("torch", lambda m: m.is_inference_mode_enabled(), None),
     "torch autocast": _Setting("torch", lambda m: (m.is_autocast_enabled("cpu"), m.is_autocast_enabled("cuda")), None),
+    "torch denormals": _Setting("torch", lambda m: sys.float_info.min / 2 == 0, lambda m, on: m.set_flush_denormal(on)),
     "torch anomalies": _pair("torch", "is_anomaly_enabled", "set_anomaly_enabled"),
     "torch determinism": _pair("torch", "get_deterministic_debug_mode", "set_deterministic_debug_mode"),
     "torch matmul precision": _pair("torch", "get_float32_matmul_precision", "set_float32_matmul_precision"),

@@ -7,6 +7,9 @@ An array is saved as a view of the array that owns its memory. Two owners may st
 from __future__ import annotations
 
 import array as standard_array
+import copyreg
+import functools
+import gc
 import importlib
 import itertools
 import mmap
@@ -104,6 +107,16 @@ def _array(array: Any) -> Reduction | None:
 @reduces("numpy", "flatiter")
 def _flat_iterator(iterator: Any) -> Reduction:
     return flat_iterator, (iterator.base, iterator.index)
+
+
+@reduces("numpy", "ufunc")
+def _universal_function(ufunc: Any) -> Reduction | None:
+    """One that `frompyfunc` or `vectorize` made pickles as a name that leads nowhere."""
+    if not ufunc.__name__.endswith(" (vectorized)"):
+        return copyreg.dispatch_table[type(ufunc)](ufunc)  # type: ignore[return-value]
+    function, *identity = (part for part in gc.get_referents(ufunc) if part is not getattr(ufunc, "__dict__", ufunc))
+    make = functools.partial(sys.modules["numpy"].frompyfunc, **({"identity": identity[0]} if identity else {}))
+    return make, (function, ufunc.nin, ufunc.nout)
 
 
 def _plain(array: Any) -> Any:

@@ -245,7 +245,22 @@ def _memory_view(view: memoryview) -> Reduction:
     return memory_view, (view.obj, offset, view.nbytes, view.format, view.shape, view.readonly)
 
 
+@reduces("ctypes", "_CData")
+def _c_data(data: Any) -> Reduction | None:
+    """A field of a structure, or what `from_buffer` made, shares its memory."""
+    kept = data._objects.values() if type(data._objects) is dict else [data._objects]
+    owner = next((one.obj for one in kept if type(one) is memoryview), None) if data._b_base_ is None else data._b_base_
+    if data._b_needsfree_ or owner is None or isinstance(owner, ctypes._Pointer):
+        return None
+    data.__reduce__()  # which fails if it has pointers
+    return c_view, (type(data), owner, ctypes.addressof(data) - address_of(owner))
+
+
 # Snapshots name the functions below.
+
+
+def c_view(kind: Any, owner: Any, offset: int) -> Any:
+    return kind.from_buffer(owner, offset)
 
 
 def closed(kind: Any, *arguments: Any) -> Any:

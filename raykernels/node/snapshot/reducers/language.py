@@ -13,10 +13,13 @@ import marshal
 import re
 import struct
 import types
+import typing
 import weakref
 from typing import Any
 
-from .base import Reduction, Refused, attributes_of, copied, is_native, reduces, same, set_state
+import cloudpickle
+
+from .base import Reduction, Refused, attributes_of, context, copied, is_native, reduces, same, set_state
 
 
 @reduces("builtins", "code")
@@ -119,6 +122,22 @@ def _match(match: re.Match[Any]) -> Reduction:
             if again and again.regs == match.regs:
                 return getattr(match.re, method), (match.string, start, match.endpos)
     raise Refused("it is or holds a match that cannot be found again")
+
+
+@reduces("typing", "TypeVar")
+def _type_variable(variable: Any) -> Reduction:
+    """cloudpickle would look up by name that of a module which is saved by value."""
+    if variable.__module__ not in context.notes["copied"]:
+        return cloudpickle.Pickler.dispatch_table[typing.TypeVar](variable)
+    options = {name: getattr(variable, f"__{name}__") for name in ("bound", "covariant", "contravariant")}
+    make = functools.partial(typing.TypeVar, variable.__name__, *variable.__constraints__, **options)
+    return make, (), (None, {"__module__": variable.__module__})
+
+
+@reduces("random", "SystemRandom")
+def _system_random(generator: Any) -> Reduction:
+    """It has no state, and its own pickling fails for that reason."""
+    return copied(generator)
 
 
 @reduces("struct", "Struct")

@@ -7,7 +7,12 @@ import itertools
 import sys
 from typing import Any
 
-from .base import Reduction, Refused, blank, context, copied, reduces, refuse, refuse_in_fork, set_state
+from .base import Call, Reduction, Refused, blank, context, copied, reduces, refuse, refuse_in_fork, same, set_state
+
+_SQL_PERMISSIONS = {
+    "allow_file_reads": "select * from read_csv('/dev/null/none')",
+    "allow_file_writes": "copy (select 1) to '/dev/null/none.csv'",
+}
 
 refuse("a Ray actor handle", "ray", "ActorHandle", "ClientActorHandle")
 refuse("a Ray placement group", "ray", "PlacementGroup")
@@ -64,7 +69,48 @@ def _callbacks(registry: Any) -> Reduction:
     return blank, (type(registry),), whole.__getstate__() | {"_pickled_cids": registry._pickled_cids}
 
 
-# Snapshots name the function below.
+@reduces("polars", "SQLContext")
+def _sql_context(sql: Any) -> Reduction:
+    if getattr(sql, "_catalogs", None):
+        raise Refused("it is or holds a polars SQLContext with a catalog")
+    options = {}
+    for option, query in _SQL_PERMISSIONS.items():
+        try:
+            sql._ctxt.execute(query)  # which only makes a plan
+        except Exception as error:
+            if "is disabled" in str(error):
+                options[option] = False
+    tables = {
+        name: sql.execute('select * from "{}"'.format(name.replace('"', '""')), eager=False) for name in sql.tables()
+    }
+    return copied(sql, _ctxt=Call(sql_engine, tables, options))
+
+
+@reduces("bs4", "PageElement")
+def _element(element: Any) -> Reduction:
+    """A soup's own state is its text, which would part it from the tags that variables hold.
+
+    The root carries the attributes of all its elements, since they form a chain that is too long to recurse along.
+    """
+    make = (str.__new__, (type(element), str(element))) if isinstance(element, str) else (blank, (type(element),))
+    if parents := list(element.parents):
+        return *make, parents[-1], None, None, same
+    states = [(one, dict(vars(one))) for one in (element, *(() if isinstance(element, str) else element.descendants))]
+    if (builder := states[0][1].get("builder")) and not builder.picklable:
+        states[0][1]["builder"] = Call(type(builder))
+    return *make, states, None, None, fill_elements
+
+
+# Snapshots name the functions below.
+
+
+def sql_engine(tables: dict[str, Any], options: dict[str, bool]) -> Any:
+    return importlib.import_module("polars").SQLContext(tables, **options)._ctxt
+
+
+def fill_elements(root: Any, states: list[tuple[Any, dict[str, Any]]]) -> None:
+    for element, state in states:
+        set_state(element, state)
 
 
 def put(value: Any) -> Any:
