@@ -23,6 +23,7 @@ extras = {
 extras["test"] = [
     *(package for packages in extras.values() for package in packages),
     "bash_kernel",
+    "beautifulsoup4",
     "configurable-http-proxy",
     "dask",
     "duckdb",

@@ -8,6 +8,7 @@ To save, a fresh process (`trial`) imports what the kernel has imported, and the
 from __future__ import annotations
 
 import contextlib
+import gc
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -19,6 +20,7 @@ from ...errors import RayKernelsError
 from ..inkernel.transfer import explain
 from . import chunked, lost, reducers, surroundings  # noqa: F401
 from .archive import Archive
+from .graph import without_collection
 from .reducers.base import context
 from .saving import Saving
 
@@ -68,9 +70,10 @@ def _saving(
     shell: Any, baseline: Baseline, max_size: int | None, force: bool, cache: Path | None = None
 ) -> Iterator[Saving]:
     context.begin(baseline.folder)
+    context.notes["gc was enabled"] = gc.isenabled()
     saving = Saving(shell, surroundings.capture(shell, baseline), max_size, force, cache)
     try:
-        with surroundings.quietly():
+        with surroundings.quietly(), without_collection():
             yield saving
     finally:
         context.notes.clear()

@@ -181,6 +181,10 @@ def _reduce_instance(obj: Any) -> Any:
         function = blank
     has_setter = hasattr(kind, "__setstate__")
     if getattr(kind, "__getstate__", None) is getattr(object, "__getstate__", None):
+        if not has_setter and (items is not None or entries is not None):
+            # Pickle would add them with the subclass's own methods, before the attributes that those may need.
+            contents = list.copy(obj) if entries is None else list(dict.items(obj))
+            return function, arguments, (contents, attributes_of(obj) if is_shared else None, state), None, None, _fill
         # Pickle would copy a dictionary that something else shares, and ask `__getattr__` for `__setstate__`.
         if not has_setter and type(state) is not tuple and (is_shared or (state and hasattr(kind, "__getattr__"))):
             return function, arguments, attributes_of(obj), items, entries, _set_dictionary
@@ -277,6 +281,14 @@ def _set_whole_state(obj: Any, states: tuple[dict[str, Any], dict[str, Any]]) ->
     set_state(obj, dropped)
 
 
+def _fill(container: Any, parts: tuple[list[Any], dict[str, Any] | None, Any]) -> None:
+    contents, shared, state = parts
+    (list.extend if isinstance(container, list) else dict.update)(container, contents)
+    _set_state_and_add(container, (state, None, {}))
+    if shared is not None:
+        _set_dictionary(container, shared)
+
+
 def _set_state_and_add(obj: Any, states: tuple[Any, Any, dict[str, Any]]) -> None:
     state, setter, added = states
     setter = setter or getattr(type(obj), "__setstate__", None)
@@ -286,7 +298,7 @@ def _set_state_and_add(obj: Any, states: tuple[Any, Any, dict[str, Any]]) -> Non
         attributes, slots = state if type(state) is tuple else (state, None)
         set_state(obj, attributes or {})
         for name, value in (slots or {}).items():
-            setattr(obj, name, value)
+            object.__setattr__(obj, name, value)
     set_state(obj, added | attributes_of(obj))
 
 

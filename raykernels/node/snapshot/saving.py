@@ -20,7 +20,7 @@ from . import archive, lost, settings
 from .archive import Index, Kind
 from .changes import Change, Comparison, set_attribute
 from .chunked import Writer
-from .graph import Reader, without_collection
+from .graph import Reader
 from .lost import Holdings, Lost
 from .origins import Origins
 from .pickler import Pickler, TooLarge
@@ -68,9 +68,10 @@ class Saving:
         """
         trial = self._start_trial()
         try:
+            trial.start()  # With a cached description, it imports while the kernel is being compared.
             comparison = self._look(trial)
             while True:
-                with _draft(path) as (file, draft), without_collection():
+                with _draft(path) as (file, draft):
                     self._dump(file, comparison, chunks)
                     failures, is_fatal = trial.load(draft)
                     self._note_load_failures(failures, is_fatal)
@@ -98,7 +99,7 @@ class Saving:
             self._note(name, left_out[name])
             del self._entries[name], self._kinds[name]
         self._on_entry = on_entry
-        with _draft(str(chunks.folder / "pickles")) as (file, _), without_collection():
+        with _draft(str(chunks.folder / "pickles")) as (file, _):
             self._dump(file, comparison, chunks)
             return chunks.finish(file)
 
@@ -107,8 +108,7 @@ class Saving:
 
     def _look(self, trial: Trial) -> Comparison:
         """Compare the kernel with a fresh one, and gather the entries."""
-        with without_collection():
-            graph, fresh_settings, self.doubts, copied = trial.describe()
+        graph, fresh_settings, self.doubts, copied = trial.describe()
         self._around["copied"] = context.notes["copied"] = copied
         sources = [
             *self._around["inputs"][0],
@@ -116,8 +116,7 @@ class Saving:
         ]
         context.notes["assigned"] = {name for source in sources for name in _ASSIGNED.findall(source)}
         changes, doubts = settings.compare(fresh_settings, sources)
-        with without_collection():
-            comparison = Comparison(Reader(self._shell), graph)
+        comparison = Comparison(Reader(self._shell), graph)
         self.doubts |= doubts | comparison.doubts
         changes += comparison.changes + _documentation_of(copied)
         variables, extras = _namespace_of(self._shell)

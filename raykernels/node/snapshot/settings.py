@@ -151,7 +151,9 @@ _SETTINGS = {
     ),
     "stack size": _Setting("threading", _stack_size, lambda m, size: m.stack_size(size)),
     "coroutine origins": _pair("sys", "get_coroutine_origin_tracking_depth", "set_coroutine_origin_tracking_depth"),
-    "gc": _Setting("gc", lambda m: m.isenabled(), lambda m, on: m.enable() if on else m.disable()),
+    "gc": _Setting(
+        "gc", lambda m: context.notes.get("gc was enabled", True), lambda m, on: m.enable() if on else m.disable()
+    ),
     "gc threshold": _Setting("gc", lambda m: m.get_threshold(), lambda m, values: m.set_threshold(*values)),
     "gc debugging": _pair("gc", "get_debug", "set_debug"),
     "locale": _Setting("locale", lambda m: m.setlocale(m.LC_ALL), lambda m, name: m.setlocale(m.LC_ALL, name)),

@@ -49,6 +49,11 @@ class Trial:
         self._connection: Any = None
         self._process: Any = None
 
+    def start(self) -> None:
+        if self._process is None:
+            self._connection, self._process = launch()
+            self._send(self._setup)
+
     def describe(self) -> tuple[Graph, dict[str, int], dict[str, str], list[str]]:
         """The fresh process's objects and settings, the doubts that importing has raised, and what it did not run."""
         key = self._key()
@@ -59,8 +64,7 @@ class Trial:
             if type(data) is _Ended:
                 raise RayKernelsError(f"The kernel's state could not be checked: importing its modules again {data}.")
             self._write_cache(key, data)
-        with without_collection():
-            return marshal.loads(data)
+        return marshal.loads(data)
 
     def load(self, path: str) -> tuple[dict[str, str], bool]:
         """Why each entry that does not load does not, and whether that ended the process."""
@@ -108,13 +112,9 @@ class Trial:
                     file.writelines([key, zlib.crc32(data, zlib.crc32(key)).to_bytes(4, "big"), data])
 
     def _send(self, message: Any) -> None:
-        messages = [message]
-        if self._process is None:
-            self._connection, self._process = launch()
-            messages.insert(0, self._setup)
+        self.start()
         with contextlib.suppress(OSError):  # The process has ended, and `_receive` says how.
-            for one in messages:
-                self._connection.send_bytes(marshal.dumps(one))
+            self._connection.send_bytes(marshal.dumps(message))
 
     def _receive(self, timeout: float) -> Any:
         if not self._connection.poll(timeout):
@@ -187,12 +187,11 @@ def serve(descriptor: int) -> None:
             copied.append(name)
         return name not in copied
 
-    with surroundings.quietly():
+    with surroundings.quietly(), without_collection():
         failures = surroundings.import_again(app.shell, wanted, may_run)
         while (snapshot := marshal.loads(connection.recv_bytes())) is None:
             fresh = settings.read()
-            with without_collection():
-                answer((Reader(app.shell).describe(), fresh, failures, copied))
+            answer((Reader(app.shell).describe(), fresh, failures, copied))
         with open(snapshot, "rb") as file:
             answer(Archive(file).load(app.shell, trial=answer)[1])
     os._exit(0)  # No finalizer may run: it could remove what the kernel's own object still uses.

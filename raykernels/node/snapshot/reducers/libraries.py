@@ -58,6 +58,19 @@ def _figure(figure: Any) -> Reduction:
     return copied(figure)
 
 
+@reduces("matplotlib", "Artist")
+def _artist(artist: Any) -> Reduction | None:
+    """Its own state leaves out the callback by which a change marks its figure for drawing again."""
+    if not (callback := vars(artist).get("stale_callback")) or type(artist).__reduce__ is not object.__reduce__:
+        return None
+    return blank, (type(artist),), artist.__getstate__() | {"stale_callback": callback}
+
+
+@reduces("astropy", "WCS")
+def _world_coordinates(wcs: Any) -> Reduction:
+    raise Refused("it is or holds an astropy WCS, whose numbers would come back rounded", wcs.__reduce__())
+
+
 @reduces("matplotlib", "CallbackRegistry")
 def _callbacks(registry: Any) -> Reduction:
     """Its own state leaves out most callbacks, such as the one by which a colorbar follows its image."""
