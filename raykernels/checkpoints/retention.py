@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Iterable
+from pathlib import Path
 
 from ..config import Config
 from ..model import Request
@@ -45,3 +47,9 @@ def kept(entries: Iterable[Entry], count: int) -> list[Entry]:
     named = [entry for entry in ordered if entry.checkpoint.name]
     unnamed = [entry for entry in ordered if not entry.is_automatic and not entry.checkpoint.name]
     return newest_first([*named, *unnamed[:MOST_UNNAMED], *current[:count], *earlier[: int(count > 1)]])
+
+
+def room_on_disk(folder: Path) -> int:
+    """Return the bytes that automatic checkpoints may take there. They leave a tenth of the disk free, up to 1 GiB."""
+    disk = shutil.disk_usage(folder)
+    return max(0, disk.free - min(disk.total // 10, 2**30))

@@ -154,6 +154,7 @@ class OfferCheckpoint(Op[Missing], frozen=True):
     wire_name = "OfferCheckpoint"
     entry: Entry
     failure: str = ""
+    is_awaited: bool = False
     """Why the last upload of a chunk failed, if it did."""
 
 

@@ -39,6 +39,9 @@ processes = 100
 scratch = "64Mi"
 memory = "400Mi"
 
+[checkpoints]
+store = "{folder}/data/checkpoints"
+
 [profiles.offline]
 isolation = "sandbox"
 network = "none"
@@ -62,9 +65,10 @@ def own_folders(home):
 def nodes():
     with RayCluster(cpus=4, gpus=2, resources={"neuron_cores": 2}) as cluster:
         cluster.folder.chmod(0o755)
-        for name in ("data", "homes/alice", "homes/bob", "secrets"):
+        for name in ("data", "data/checkpoints", "homes/alice", "homes/bob", "secrets"):
             (cluster.folder / name).mkdir(parents=True)
             (cluster.folder / name / "file").write_text(name)
+        (cluster.folder / "data/checkpoints").chmod(0o777)
         cluster.up(CONFIG.format(folder=cluster.folder))
         yield cluster
 
@@ -347,6 +351,7 @@ def test_a_profile_lists_mounts(nodes, start):
     kernel.execute(TRY + f"\nos.chdir({str(nodes.folder)!r})")
     acts = ["open('data/file')", "open('data/new', 'w')", "open('homes/alice/new', 'w')", "open('homes/bob/file')"]
     assert value(kernel, f"[works(act) for act in {acts}]") == [True, False, True, False]
+    assert not value(kernel, """works("open('data/checkpoints/file')")""")
     assert (nodes.folder / "homes/alice/new").exists()
     with pytest.raises(IsolationUnavailable, match=r"cannot mount .*homes/dave"):
         start("dave", profile="data")

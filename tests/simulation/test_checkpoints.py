@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import re
+from unittest import mock
 
 import pytest
 from simulated.client import ENDPOINT, Client
@@ -11,6 +12,7 @@ from simulated.world import World
 from test_faults import kill_controller, problems, simulated
 
 from raykernels import InvalidRequest, QuotaExceeded, config
+from raykernels.checkpoints import retention
 from raykernels.client.discovery import relay
 from raykernels.wire.checkpoints import ListCheckpoints
 
@@ -128,6 +130,17 @@ async def test_a_store_that_is_full_harms_no_kernel_is_reported_once_and_catches
     assert "ENOSPC" in await problems(world)
     world.disk_error = None
     await is_stored(world, client, 6)
+
+
+@simulated
+async def test_automatic_checkpoints_leave_room_in_state_dir_and_a_hibernation_may_use_it(world, client):
+    await is_stored(world, client, 1)
+    stock = retention.room_on_disk
+    with mock.patch.object(retention, "room_on_disk", lambda at: 0 if at.name == "checkpoints" else stock(at)):
+        await client.execute()
+        await world.until(lambda: "state_dir has room for 0" in str(world.notices), 30, "it is not told")
+        await client.hibernate()
+        await is_stored(world, client, 2)
 
 
 @simulated

@@ -111,7 +111,8 @@ class Checkpoints:
 
     # What supervisors ask.
 
-    async def offer(self, entry: Entry, failure: str) -> Missing:
+    async def offer(self, op: ops.OfferCheckpoint) -> Missing:
+        entry, failure = op.entry, op.failure
         record = self._kernels.entries[entry.kernel].record
         async with self._locks[entry.kernel]:
             if record.is_closed:
@@ -122,6 +123,8 @@ class Checkpoints:
                 await self._save(catalog)
             try:
                 missing = await self._take(catalog, replace(entry, store=catalog.store), record.request)
+                if missing and catalog.store is None and not op.is_awaited:
+                    self._check_disk(sum(map(size_of, missing)))
             except RayKernelsError as error:
                 if not isinstance(error, QuotaExceeded):
                     self._problems["store"] = str(error)
@@ -173,6 +176,15 @@ class Checkpoints:
         with logs.ignoring(f"collect the chunks of the kernel {catalog.kernel}", RayKernelsError):
             await self._collect(self._catalogs[catalog.kernel], stored)
         return []
+
+    def _check_disk(self, size: int) -> None:
+        """Automatic checkpoints must not fill `state_dir`, which also has the kernels' records and packages."""
+        with logs.ignoring(f"measure the disk of {self._folder}", OSError):
+            if size > (room := retention.room_on_disk(self._folder)):
+                raise RayKernelsError(
+                    f"The head's state_dir has room for {format_size(room)} of checkpoints, and this one needs "
+                    f"{format_size(size)}. Give it a larger disk, or set checkpoints.store."
+                )
 
     async def _collect(self, catalog: Catalog, stored: dict[str, int]) -> None:
         entries = [*catalog.entries, *filter(None, [self._offered.get(catalog.kernel)])]

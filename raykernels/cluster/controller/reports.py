@@ -70,7 +70,7 @@ class Reports:
 
     @handler
     async def offer_checkpoint(self, op: OfferCheckpoint) -> Missing:
-        return await self._kernels.checkpoints.offer(op.entry, op.failure)
+        return await self._kernels.checkpoints.offer(op)
 
     @handler
     async def stored_checkpoints(self, op: StoredCheckpoints) -> list[Entry]:

@@ -40,8 +40,6 @@ log = logging.getLogger(__name__)
 
 AT_ONCE = 4
 """How many chunks are on their way to or from the store at a time."""
-LEAVE_FREE = 2**29
-"""How many bytes of the node's disk checkpoints leave for the user's own files."""
 QUIET_FOR = 0.1
 """An upload that nobody waits for pauses between chunks until the user has done nothing for this long."""
 _MOST_REASONS = 100
@@ -89,15 +87,16 @@ class Checkpoints:
 
     @handler
     async def room(self, op: ops.CheckpointRoom) -> int | None:
-        return await self.measure_room() if self.are_automatic else None
+        return await self.measure_room(is_automatic=True) if self.are_automatic else None
 
-    async def measure_room(self) -> int:
+    async def measure_room(self, *, is_automatic: bool = False) -> int:
         """Return how many more bytes of checkpoints this namespace may put on this node."""
         quota = retention.quota(self._assignment().request, self._assignment().config)
         folder = self.local.path.parent
 
         def measure() -> int:
-            return max(0, min(quota - disk.used(folder), shutil.disk_usage(folder.parent).free - LEAVE_FREE))
+            free = retention.room_on_disk(folder.parent) if is_automatic else shutil.disk_usage(folder.parent).free
+            return max(0, min(quota - disk.used(folder), free))
 
         return await asyncio.to_thread(measure)
 
@@ -235,7 +234,7 @@ class Checkpoints:
         try:
             async with self._publishing:
                 asked: list[str] = []
-                while (missing := await self._controller.call(ops.OfferCheckpoint(entry, self._failure))).chunks:
+                while (missing := await self._offer(entry)).chunks:
                     if missing.chunks == asked:
                         raise RayKernelsError(
                             f"The head does not see what this node has put in {missing.store}. The config's "
@@ -250,6 +249,9 @@ class Checkpoints:
         if self._entries and self._entries[0].id == entry.id:
             self._published = entry.id
         return replace(entry, store=missing.store)
+
+    async def _offer(self, entry: Entry) -> ops.Missing:
+        return await self._controller.call(ops.OfferCheckpoint(entry, self._failure, bool(self._awaited)))
 
     async def _keep_only(self, entries: list[Entry]) -> None:
         self._entries = entries

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from ... import logs, paths
 from ...checkpoints import local, retention
+from ...checkpoints.stores import S3
 from ...errors import InvalidRequest, IsolationUnavailable
 from ...model import Devices
 from ...net.tasks import TaskGroup
@@ -30,6 +31,7 @@ from ..sandbox import device_files, disk
 
 MIN_MARGIN = 128 * 2**20
 _SECRET_FILES = ("RAY_AUTH_TOKEN_PATH", "RAY_TLS_SERVER_KEY")
+_S3_KEY_FILES = ("AWS_*_FILE",)
 _RAY_FILES = ("RAY_AUTH_TOKEN_PATH", "RAY_TLS_*")
 
 
@@ -160,6 +162,10 @@ class Confinement:
                 "Make it there, or change `mounts` in the cluster's config."
             ) from None
         hidden = [paths.home(), environment.scratch_root(config), config.state_dir, "/run/secrets", "/var/run/secrets"]
+        if (store := config.checkpoints.store or "").startswith(S3):
+            hidden += ["~/.aws", *environment.matching(os.environ, _S3_KEY_FILES).values()]
+        else:
+            hidden.append(store)
         if profile.ray:
             writable.append(session)
             readable += environment.matching(os.environ, _RAY_FILES).values()
