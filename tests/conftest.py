@@ -9,6 +9,7 @@ import raykernels
 
 SHARED_CONFIG = """
 park_after = 0
+checkpoints.enabled = false  # A kernel's first one costs a second or two, so tests ask for them where they matter.
 
 [journal]
 disk = "32Mi"

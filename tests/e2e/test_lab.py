@@ -16,7 +16,8 @@ def checkpoints():
 
 def test_a_notebook_on_a_ray_kernel(cluster, tmp_path):
     (tmp_path / "data.csv").write_text("x,y\n0,1\n1,3\n2,2\n3,5\n")
-    with jupyterlab(tmp_path, [sys.executable, "-m", "raykernels", "lab", "--gpus=1", "--namespace=lab"]) as lab:
+    command = [sys.executable, "-m", "raykernels", "lab", "--gpus=1", "--namespace=lab", "--checkpoints"]
+    with jupyterlab(tmp_path, command) as lab:
         lab.new_notebook("Python 3 (Ray")
         expect(lab.run("%raykernel status")).to_contain_text("GPU")
         assert [info.resources for info in raykernels.list_kernels("lab")] == [{"CPU": 1, "GPU": 1}]

@@ -119,7 +119,7 @@ abstract=abstract, iopub=f"{ours['ip']}-{ours['iopub_port']}")
 """
 NODE = """
 import glob, os, psutil
-raylet = next(p for p in psutil.Process().parents() if p.name() == "raylet").cmdline()
+raylet = next(p for up in psutil.Process().parents() for p in up.children() if p.name() == "raylet").cmdline()
 flag = lambda name: next(word.partition("=")[2] for word in raylet if word.startswith(f"--{name}="))
 open(key := os.path.join(os.environ["RAYKERNELS_SCRATCH"], "../../key"), "w").close()
 template = psutil.Process().parent().parent()

@@ -63,6 +63,13 @@ def test_an_idle_kernel_gives_back_its_cpus_then_its_unused_gpus(own, start):
     kernel = start(num_cpus=2, num_gpus=1, memory="1Gi")
     kernel.execute("kept = 42")
     kernel.execute("import sys; told = []; sys.addaudithook(lambda event, a: event == 'os.putenv' and told.append(a))")
+    kernel.execute("""
+import time
+def slowly(text):
+    began = time.monotonic()
+    while time.monotonic() < began + 1.5: pass
+    return []
+get_ipython().Completer.custom_matchers.append(slowly)""").raise_for_error()
     state_of(kernel, "parked")
     until(lambda: [own.free(name) for name in ("CPU", "GPU", "memory")] == [4, 2, 7 * 2**30])
     client = kernel.client()

@@ -45,7 +45,10 @@ class Meter:
         self._pids = self._family.pids()[1:]
         seconds = 0.0
         memory = 0
-        self._writers = checkpoint_writers(self._pids) if len(self._pids) > 1 else set()
+        writers = checkpoint_writers(self._pids) if len(self._pids) > 1 else set()
+        if self._writers - writers:  # A sandbox's first process reaps them, and so gains all of their CPU time.
+            self._cpu = None
+        self._writers = writers
         for pid in set(self._pids) - self._writers:
             with contextlib.suppress(OSError, ValueError, psutil.Error):
                 its_seconds, its_memory = _use_of(pid)
@@ -55,7 +58,7 @@ class Meter:
         cpu = self.usage.cpu
         # CPU time is counted in ticks of 10 ms, so a shorter span would give noise.
         if self._cpu is None or now - self._cpu[0] >= 0.5:
-            cpu = max(0, seconds - self._cpu[1]) / (now - self._cpu[0]) if self._cpu else 0
+            cpu = max(0, seconds - self._cpu[1]) / (now - self._cpu[0]) if self._cpu else cpu
             self.since = self._cpu[0] if self._cpu else 0
             self._cpu = (now, seconds)
         self.usage = Usage(round(cpu, 2), memory)

@@ -72,6 +72,9 @@ class Cells:
         self.history = History()
         self.active_at = self.idle_since = time.time()
         """When a user last did something; and when they or the kernel's background work did."""
+        self._queries: set[str] = set()
+        """The ids of the requests for completion or help that the process has yet to answer."""
+        self._queried_at = 0.0
         self.changes = Changes()
         self.on_busy: Callable[[], None] = lambda: None
         clients.on_message = self.from_client
@@ -86,6 +89,10 @@ class Cells:
 
     def note_activity(self) -> None:
         self.active_at = self.idle_since = time.time()
+
+    def has_worked_since(self, when: float) -> bool:
+        """Whether the process has worked for a user since then, which would explain its use of the CPU."""
+        return bool(self._queries) or max(self.active_at, self._queried_at) >= when
 
     def note_background_work(self) -> None:
         self.idle_since = time.time()
@@ -117,13 +124,14 @@ class Cells:
         self._open.clear()
         self._unanswered.clear()
         self._recalled.clear()
-        self._subshells.clear()
+        self.forget_process()
         self.history.finish_all()
         self._clients.tell_ended(event, self.draw_line() if line is None else line)
         self.changes.notify()
 
-    def forget_subshells(self) -> None:
+    def forget_process(self) -> None:
         self._subshells.clear()
+        self._queries.clear()
 
     def from_client(self, channel: Channel, client: str, message: Message) -> None:
         header = jupyter.header_of(message[HEADER])
@@ -155,6 +163,8 @@ class Cells:
                 self._open[header.msg_id] = self._unanswered[header.msg_id] = _Open(client, message)
                 self._clients.announce([])
                 self.on_busy()
+            elif header.msg_type in ("complete_request", "inspect_request"):
+                self._queries.add(header.msg_id)
             process.send(channel, client, message)
 
     def _admit(self, message: Message, header: jupyter.Header) -> bool:
@@ -207,6 +217,9 @@ class Cells:
         after_output = channel == Channel.STDIN
         if channel == Channel.SHELL:
             msg_id = jupyter.header_of(message[PARENT]).msg_id
+            if msg_id in self._queries:
+                self._queries.remove(msg_id)
+                self._queried_at = time.time()
             cell = self._unanswered.pop(msg_id, None)
             after_output = cell is not None and not cell.interrupted
             if cell is None and (aborted := [h for h in self.pending if _id(h[2]) == msg_id]):

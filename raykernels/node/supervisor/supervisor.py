@@ -317,7 +317,7 @@ class Supervisor:
         self.enter(Phase.RESTARTING, "it goes back to a checkpoint")
         self.host.prewarm()
         await self.stop_process(gently=False)  # exit handlers would tidy away what the saved variables refer to
-        self.cells.forget_subshells()
+        self.cells.forget_process()
         return await self._begin_serving(start(self.launch))
 
     def between_cells(self, work: Callable[[], Awaitable[R]]) -> asyncio.Task[R]:

@@ -88,7 +88,8 @@ class Watch:
         if reason := host.confinement.excess(supervisor.process.ready):
             return reason
         # CPU use is an average, so a cell that has just ended still shows in it.
-        if usage.cpu > idle.NOISY and now > self._ignore_cpu_until and host.meter.since > supervisor.cells.active_at:
+        is_explained = now <= self._ignore_cpu_until or supervisor.cells.has_worked_since(host.meter.since)
+        if usage.cpu > idle.NOISY and not is_explained:
             supervisor.cells.note_background_work()
             if supervisor.allocation.lacking:
                 supervisor.allocation.resume()
