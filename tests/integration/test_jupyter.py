@@ -51,7 +51,7 @@ class Conformance(jupyter_kernel_test.KernelTests):
 @pytest.fixture(scope="module")
 def specs(cluster):
     for way in WAYS:
-        install(way, way)
+        install(way, way, "--checkpoints")
 
 
 @pytest.mark.usefixtures("specs")

@@ -132,7 +132,7 @@ def test_start_ls_and_stop(cluster):
         ("launch -f /no/such.json", "not a Jupyter connection file"),
         ("run /etc/passwd", "not a notebook"),
         ("up --address 127.0.0.1:1", "No Ray cluster answers"),
-        ("up --address http://localhost:8265", "looks like Ray's dashboard"),
+        ("up --address http://127.0.0.1:1", "No Ray dashboard answers"),
         ("up --config /no/such.toml", "Cannot read"),
     ],
 )

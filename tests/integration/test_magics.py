@@ -14,7 +14,10 @@ from support import until
 
 import raykernels
 
-COMMANDS = "start ls use status stop restart resize hibernate retry detach push pull forward logs doctor".split()  # noqa: SIM905
+COMMANDS = [
+    *("start", "ls", "use", "status", "stop", "restart", "resize", "hibernate", "retry"),
+    *("checkpoint", "checkpoints", "restore", "undo", "detach", "push", "pull", "forward", "logs", "doctor"),
+]
 LOAD = "%load_ext raykernels"
 # Python can miss a signal that comes just as one long sleep begins.
 FOREVER = "[__import__('time').sleep(0.02) for _ in range(50_000)]"
@@ -107,7 +110,7 @@ def test_errors_are_one_line(notebook, code, expected):
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        ("%raykernel re", {"restart", "resize", "retry"}),
+        ("%raykernel re", {"restart", "resize", "restore", "retry"}),
         ("%raykernel resize --g", {"--gpus"}),
         ("%raykernel use ma", {"main"}),
         ("%raykernel push zeb", {"zebra"}),
