@@ -16,6 +16,7 @@ from users_support import Notebook, Server, gateway, shared_site, site, text_of 
 
 from raykernels.client.discovery import access, clusters
 from raykernels.gateway import handlers
+from raykernels.wire.checkpoints import ListCheckpoints
 
 # ruff: noqa: F811
 
@@ -165,8 +166,9 @@ def test_an_editors_session_from_start_to_end(site, front):
     until(lambda: model()["execution_state"] == "idle")
     with Notebook(front.url, kernel, token, v1=True, session=first.session) as again:
         assert text_of(again.finish(cell)) == "unseen\n"
-        assert "KernelDied" in again.run("os._exit(3)")
-        assert again.run("print('os' in dir())") == "False\n"
+        until(lambda: site.ask(ListCheckpoints("flo", site.kernels("flo")[0].id)))
+        assert "KernelDied" in again.run("lost = 1; os._exit(3)")
+        assert again.run("print('os' in dir(), 'lost' in dir())") == "True False\n"
         assert front.call("DELETE", path, token).status_code == 204
         again.wait_until_closed()
     assert site.kernels("flo") == [] == front.call("GET", "api/sessions", token).json()

@@ -1,6 +1,6 @@
 """`ray start`, without the work that no test needs. `TEST_RAY_WITHOUT` names the processes to leave out.
 
-Each kernel has a Ray worker, and most of a worker's start is `import ray`. So under pytest each node has a fork server
+Each kernel has a Ray worker, and most of a worker's start is `import ray`. So each node of the tests has a fork server
 that has imported Ray. The raylet starts this file as its worker, and that asks the server to fork the real one.
 Workers with a runtime_env start as usual. So do all workers if `RAYKERNELS_TEST_FORK_WORKERS` is 0 or unset.
 """

@@ -160,6 +160,7 @@ class RayCluster:
             "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
             "LOG_NAME_UPDATE_INTERVAL_S": "1",
             "REPORTER_UPDATE_INTERVAL_MS": "600000",
+            "RAYKERNELS_TEST_FORK_WORKERS": os.environ.get("RAYKERNELS_TEST_FORK_WORKERS", "1"),
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
             "RAY_enable_metrics_collection": str(int("metrics" in needs)),
