@@ -43,7 +43,7 @@ def test_the_contracts_example(cluster):
 def test_the_public_names_are_the_contracts():
     errors = "RayKernelsError InvalidRequest Infeasible QuotaExceeded StartTimeout ExecutionTimeout StateLoss"
     errors += " KernelNotFound KernelDied ClusterUnreachable AccessDenied IsolationUnavailable"
-    others = "start get list_kernels probe_shm Kernel Result KernelInfo State"
+    others = "start get list_kernels probe_shm Kernel Result KernelInfo State Checkpoint"
     assert sorted(raykernels.__all__) == sorted([*errors.split(), *others.split()])
     assert all(issubclass(getattr(raykernels, name), raykernels.RayKernelsError) for name in errors.split())
     assert all(callable(getattr(raykernels, name)) for name in others.split())

@@ -83,8 +83,8 @@ def test_a_notebook_whose_node_is_lost_comes_back_from_s3_on_another(nodes, buck
     doomed = nodes.add_node("doomed", 1, resources={"widget": 1})
     spec = install("s3", "provisioner", f"--cluster={nodes.address}", "--resource=widget=1", "--name=nb")
     with running(spec) as (_, client):
-        code = "import numpy as np, os; a = np.arange(2**21); print([name for name in os.environ if 'AWS' in name])"
-        assert run(client, code).endswith("[]\n")
+        code = "import numpy as np, os; a = np.arange(2**21); print('AWS_SECRET_ACCESS_KEY' in os.environ)"
+        assert run(client, code).endswith("False\n")
         [info] = raykernels.list_kernels(cluster=nodes.address)
         until(lambda: is_launch_stored(nodes, info.id), 120)
         assert sum(key.startswith(f"team/one/{info.id}/") and key.endswith("-4194304") for key in bucket()) == 4

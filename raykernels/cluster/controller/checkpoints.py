@@ -11,7 +11,7 @@ import asyncio
 import logging
 import time
 from collections import defaultdict
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import msgspec
 from msgspec import Struct
@@ -20,20 +20,21 @@ from msgspec.structs import replace
 from ... import logs
 from ...checkpoints import chunks, retention
 from ...checkpoints.stores import ChunkStore, open_store
+from ...config import Config
 from ...errors import AccessDenied, InvalidRequest, QuotaExceeded, RayKernelsError
 from ...model import Checkpoint, Request, State
 from ...net.rpc import ActorDied, handler
 from ...net.tasks import limited
 from ...policy.admission import profile_of
 from ...policy.lifecycle import ControllerPhase as Phase
+from ...policy.registry import Record, Registry
 from ...units import format_size
 from ...wire import checkpoints as ops
 from ...wire.calls import Op, R
 from ...wire.checkpoints import Entry, Missing, size_of
 from ...wire.service import Principal
-
-if TYPE_CHECKING:
-    from .kernels import Kernels
+from ..store import Store
+from . import entry as kernel_entry
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +57,18 @@ class Catalog(Struct):
     size: int = 0
     changed: float = 0
     version: int = 1
+
+
+class Kernels(Protocol):
+    """What the catalog needs of the controller's kernels."""
+
+    config: Config
+    store: Store
+    registry: Registry
+    entries: dict[str, kernel_entry.Entry]
+
+    def living(self) -> list[kernel_entry.Entry]: ...
+    def remove_local_copy(self, record: Record) -> None: ...
 
 
 class Checkpoints:

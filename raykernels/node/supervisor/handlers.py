@@ -19,12 +19,14 @@ from ...wire.ops import Cell, Describe, History, Launch, Restart
 from ...wire.packages import Installed
 from ...wire.service import CanResizeHere, CheckResize, End, Park, ResizeHere, Status, Update, Waiting
 from . import saving
+from .restoring import Restorer
 from .supervisor import Supervisor
 
 
 class _Handlers:
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
+        self._restorer = Restorer(supervisor)
 
     @handler
     async def describe(self, op: Describe) -> KernelInfo:
@@ -110,7 +112,7 @@ class ForClients(_Handlers):
     async def launch(self, op: Launch) -> KernelInfo:
         if self._supervisor.launch is None and (warning := self._warning()):
             self._supervisor.clients.notice(warning)
-        return await self._supervisor.start(op)
+        return await self._supervisor.start(op, self._restorer.launch)
 
     @handler
     async def history(self, op: ops.MarkedHistory, client: str) -> list[Cell]:
@@ -132,13 +134,13 @@ class ForClients(_Handlers):
         async def restore() -> Report:
             if op.checkpoint is None and supervisor.process:
                 await saving.ask(supervisor.process, "finish its checkpoints", {"op": "wait_for_checkpoints"})
-            return (await supervisor.restorer.go_back(await supervisor.restorer.candidates(op.checkpoint)))[1]
+            return (await self._restorer.go_back(await self._restorer.candidates(op.checkpoint)))[1]
 
         return await outcome(supervisor.between_cells(restore), supervisor.died)
 
     @handler
     async def last_restore(self, op: checkpoints.LastRestore) -> Report:
-        return self._supervisor.restorer.report
+        return self._restorer.report
 
     @handler
     async def list_packages(self, op: ops.ListPackages) -> Installed:
@@ -206,7 +208,7 @@ class ForKernel(_Handlers):
 
     @handler
     async def checkpoint_after_cell(self, op: checkpoints.AfterCell) -> list[str]:
-        supervisor, restorer = self._supervisor, self._supervisor.restorer
+        supervisor, restorer = self._supervisor, self._restorer
 
         async def saved(task: asyncio.Task[Checkpoint]) -> None:
             try:

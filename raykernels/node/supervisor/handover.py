@@ -34,6 +34,7 @@ from ...wire.ops import BlobSize, Cell, Launch, Notice
 from ...wire.packages import Frozen
 from ...wire.service import Freeze, HandOver, Load, Restore, Retire, Status, TakeOver, Thaw
 from . import saving
+from .restoring import Restorer
 from .supervisor import OVER, Supervisor
 
 log = logging.getLogger(__name__)
@@ -181,7 +182,7 @@ class Handover:
         if part.has_files:
             skipped |= await supervisor.host.files.load(functools.partial(self._download, "files"))
         if part.checkpoint:
-            report = await supervisor.restorer.arrive(part.checkpoint, may_be_older=op.is_waking)
+            report = await Restorer(supervisor).arrive(part.checkpoint, may_be_older=op.is_waking)
             return replace(report, skipped=skipped | report.skipped)
         supervisor.checkpoints.begin_lineage()
         if not part.has_variables:

@@ -8,7 +8,7 @@ import logging
 import shutil
 import tempfile
 from collections.abc import Awaitable
-from typing import IO, TYPE_CHECKING, NamedTuple
+from typing import IO, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -23,9 +23,7 @@ from ...wire.checkpoints import Entry, RestoreCheckpoint
 from ...wire.ops import BlobSize, Launch, Notice
 from .checkpoints import launch_blob
 from .saving import ask, check_has_variables
-
-if TYPE_CHECKING:
-    from .supervisor import Supervisor
+from .supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 

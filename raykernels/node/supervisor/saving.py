@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -14,9 +14,7 @@ from ...policy import reasons
 from ...wire.calls import sendable
 from ...wire.checkpoints import Entry, SaveCheckpoint
 from .process import Process
-
-if TYPE_CHECKING:
-    from .supervisor import Supervisor
+from .supervisor import Supervisor
 
 
 def refusal(skipped: dict[str, str]) -> StateLoss:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import io
 import logging
 import time
@@ -21,6 +22,7 @@ from ...policy.lifecycle import Lifecycle
 from ...policy.lifecycle import SupervisorPhase as Phase
 from ...units import format_resources
 from ...wire.calls import encode_lossy
+from ...wire.checkpoints import RestoreCheckpoint
 from ...wire.ops import Ended, Launch
 from ...wire.service import Assignment, Claim, Status
 from .allocation import Allocation, Reporter, Reservation
@@ -30,7 +32,6 @@ from .clients import Clients
 from .host import Host
 from .process import Process
 from .resizing import OwnResize
-from .restoring import Restorer
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +39,7 @@ LINGER = 600
 """For how many seconds a dead kernel's supervisor waits for absent clients to read its last output."""
 OVER = (Phase.ENDING, Phase.ENDED, Phase.RETIRED)
 _SNAPSHOTTING = (Phase.SAVING, Phase.HANDED_OVER, Phase.RESTORING)
+_Restore = Callable[[Launch, RestoreCheckpoint], Awaitable[str]]
 
 
 class Supervisor:
@@ -72,7 +74,6 @@ class Supervisor:
         self.host = make_host(lambda: self.assignment)
         self.host.packages.notice = clients.notice
         self.checkpoints = Checkpoints(lambda: self.assignment, self.host.checkpoints, controller, clients, self.cells)
-        self.restorer = Restorer(self)
         self.holds = 0
         """How many checkpoints are to be saved or restored before the next cell runs."""
         self._between_cells = asyncio.Lock()
@@ -262,17 +263,21 @@ class Supervisor:
         process.exited.add_done_callback(on_exit)
         return process
 
-    async def start(self, launch: Launch) -> KernelInfo:
-        """Launch the kernel, unless that has been done."""
+    async def start(self, launch: Launch, restore: _Restore) -> KernelInfo:
+        """Launch the kernel, unless that has been done. `restore` starts the process if that is from a checkpoint."""
         if self.phase == Phase.ASSIGNED:
             self.enter(Phase.STARTING, "its client has launched it")
-            return await self.run(self._serve(launch, "Started."))
+            op = launch.restore
+            restoring = functools.partial(restore, replace(launch, restore=None), op) if op else None
+            return await self.run(self._serve(launch, "Started.", restoring))
         await self.changes.until(lambda: self.phase not in (Phase.STARTING, Phase.RESTARTING))
         return self.info()
 
-    async def _serve(self, launch: Launch, story: str) -> KernelInfo:
-        if launch.restore:
-            story = await self._begin_serving(self.restorer.launch(replace(launch, restore=None), launch.restore))
+    async def _serve(
+        self, launch: Launch, story: str, restore: Callable[[], Awaitable[str]] | None = None
+    ) -> KernelInfo:
+        if restore:
+            story = await self._begin_serving(restore())
         else:
             self.checkpoints.begin_lineage()
             await self._begin_serving(self.start_process(launch))
