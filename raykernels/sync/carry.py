@@ -24,10 +24,10 @@ from msgspec.structs import replace
 from .. import logs
 from ..errors import RayKernelsError
 from ..units import format_size
-from ..wire.files import Stamp
+from ..wire.files import MIRRORS, Stamp
 from .filesystems import is_shared
 from .folder import Folder, Inside, file_time_now, printable, stamp_of
-from .project import MIRRORS, mirror_holding
+from .project import mirror_holding
 from .rules import OURS, beside, is_clutter
 from .service import FileService
 

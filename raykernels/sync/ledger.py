@@ -14,8 +14,7 @@ import msgspec
 from filelock import FileLock, Timeout
 
 from .. import paths
-from ..wire.files import Stamp
-from .project import MIRRORS
+from ..wire.files import MIRRORS, Stamp
 
 VERSION = 1
 

@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import InvalidRequest
+from ..wire.files import MIRRORS
 from .rules import OWN_RULES
 
 AUTO = "auto"
 PROJECT_VARIABLE = "RAYKERNELS_PROJECT_ROOT"
 """In a kernel, the path from the folder in which it started to the project's root. Unset, they are the same."""
-MIRRORS = "workdirs"
-"""The folder in scratch that holds the mirrors, each as KEY/NAME."""
 _MARKS = (OWN_RULES, "pyproject.toml", ".git")
 _HOLDERS_OF_HOMES = (Path("/home"), Path("/Users"))
 

@@ -12,6 +12,8 @@ from msgspec import Struct
 
 from .calls import Op
 
+MIRRORS = "workdirs"
+"""The folder in scratch that holds the mirrors, each as KEY/NAME."""
 PIECE = 512 * 2**10
 """The most bytes of file content, or of names, that one call may carry."""
 
