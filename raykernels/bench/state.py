@@ -7,6 +7,7 @@ import functools
 import importlib.util
 import json
 import os
+import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -117,14 +118,18 @@ def _store(kernel: Kernel, code: str) -> None:
 
 
 def _round_trips(bench: Bench, kernel: Kernel, plain: Kernel) -> list[Row]:
+    def in_a_row(client: BlockingKernelClient) -> float:
+        """The sides take turns in runs, or the checkpoints of one would slow the cells of the other too."""
+        settle()
+        return statistics.median(run_cell(client, CELL) for _ in range(200))
+
     def after_a_pause(client: BlockingKernelClient) -> float:
         time.sleep(1.5)
         return run_cell(client, CELL)
 
     quick, slow = "Round trip of a trivial cell, with 1 GiB of arrays", "The same, with a pause before each cell"
     with client_of(kernel.connection_file) as ours, client_of(plain.connection_file) as theirs:
-        trials = {OURS: lambda: run_cell(ours, CELL), OFF: lambda: run_cell(theirs, CELL)}
-        found = bench.interleave(quick, trials, 100 * bench.runs)
+        found = bench.interleave(quick, {OURS: lambda: in_a_row(ours), OFF: lambda: in_a_row(theirs)}, 2 * bench.runs)
         trials = {OURS: lambda: after_a_pause(ours), OFF: lambda: after_a_pause(theirs)}
         paused = bench.interleave(slow, trials, 3 * bench.runs)
     return [
@@ -261,7 +266,11 @@ def _run_all(bench: Bench) -> list[Row]:
 
 @contextlib.contextmanager
 def _local_kernel(*, with_kishu: bool) -> Iterator[BlockingKernelClient]:
-    with tempfile.TemporaryDirectory() as folder, connected(local_manager()) as client:
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        manager = local_manager()
+        manager.connection_file = f"{folder}/kernel-bench.json"  # Kishu takes the kernel's id from this name.
+        client = stack.enter_context(connected(manager))
         if with_kishu:
             notebook = Path(folder, "notebook.ipynb")
             notebook.write_text(json.dumps({"cells": [], "metadata": {}, "nbformat": 4, "nbformat_minor": 4}))
