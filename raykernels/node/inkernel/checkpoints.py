@@ -29,6 +29,10 @@ SHARE_OF_TIME = 0.005
 """The share of time that cells may wait for forks. The page faults after a fork cost the cells about twice as much."""
 MOST_SAVED_UP = 0.05
 """The most seconds of that share that the kernel saves up for a run of quick cells."""
+BEGIN_AFTER = 0.4
+"""A fork waits this long before it writes, so that a kernel which is closed after a few cells has cost only forks."""
+IN_A_RUN_BEGIN_AFTER, IN_A_RUN_EVERY = 5, 20
+"""In a long run of quick cells, most forks wait longer, and so write only if the run ends or the kernel crashes."""
 _CELLS_REMEMBERED = 20
 _CHANGES_NOTHING = re.compile(r"(?:\s*(?:#|%raykernel\b(?! +(?:pull|retry))).*$)*\s*", re.M)
 
@@ -47,7 +51,7 @@ class Checkpoints:
         self._running = 0
         self._timer: asyncio.TimerHandle | None = None
         self._saved_up = MOST_SAVED_UP
-        self._counted_at = time.monotonic()
+        self._counted_at = self._written_at = time.monotonic()
         self._execute = kernel.shell_handlers["execute_request"]
         kernel.shell_handlers["execute_request"] = self._around_cell
 
@@ -84,19 +88,22 @@ class Checkpoints:
         self._saved_up = min(self._saved_up + (now - self._counted_at) * SHARE_OF_TIME, MOST_SAVED_UP)
         self._counted_at = now
         if self._saved_up > 0:
-            self._fork()
+            is_in_a_run = self._saved_up < MOST_SAVED_UP / 2 and now < self._written_at + IN_A_RUN_EVERY
+            self._fork(IN_A_RUN_BEGIN_AFTER if is_in_a_run else BEGIN_AFTER)
             self._saved_up -= time.monotonic() - now
 
     def _boundary(self, folder: str) -> Boundary:
         return Boundary(self._shell, self._baseline, Path(folder), time.time(), self._execution_count, self.cells)
 
-    def _fork(self) -> None:
+    def _fork(self, begin_after: float = BEGIN_AFTER) -> None:
         is_main = threading.current_thread() is threading.main_thread()
         if not (self._is_changed and self._folder and is_main) or self._running:
             return
         self._is_changed = False
+        if begin_after == BEGIN_AFTER:
+            self._written_at = time.monotonic()
         try:
-            writer.start(self._boundary(self._folder), Turns(own.folder()))
+            writer.start(self._boundary(self._folder), Turns(own.folder()), begin_after)
         except (OSError, forking.Unsafe) as error:
             with contextlib.suppress(OSError, RayKernelsError):
                 own.ask(CheckpointNotWritten(f"The kernel cannot fork: {str(error).rstrip('.')}.", has_turn=False))

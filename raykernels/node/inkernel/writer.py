@@ -28,8 +28,6 @@ from ..linux import children
 from . import forking, own
 from .baseline import Baseline
 
-BEGIN_AFTER = 0.4
-"""A holder waits this long, so that a kernel which is closed after a few quick cells has cost only the forks."""
 MOST_WAITING = 2
 """A holder gives up its turn once this many newer ones wait. `undo` needs the newest boundary but one."""
 STALLED_IN_VARIABLE = 3
@@ -96,8 +94,11 @@ class Turns:
             os.close(descriptor)
 
 
-def start(boundary: Boundary, turns: Turns) -> None:
-    """Fork a holder. It is a grandchild, so that the user's `os.wait` never meets it."""
+def start(boundary: Boundary, turns: Turns, begin_after: float) -> None:
+    """Fork a holder, which waits at least `begin_after` seconds unless the kernel dies.
+
+    It is a grandchild, so that the user's `os.wait` never meets it.
+    """
     number = turns.advance()
     kernel = os.getpid()
     if child := forking.fork():
@@ -110,7 +111,7 @@ def start(boundary: Boundary, turns: Turns) -> None:
         if forking.fork_again() == 0:
             children.become_checkpoint_writer()
             os.close(tell_apart)
-            _Holder(boundary, turns, number, kernel).run()
+            _Holder(boundary, turns, number, kernel).run(begin_after)
         else:  # Until the holder has its own process group, an interrupt or the kernel's death would end it.
             os.close(tell_apart)
             os.read(is_apart, 1)
@@ -146,8 +147,8 @@ class _Holder:
         self._progress = mmap.mmap(-1, 4096)
         """Memory that is shared with the worker, which notes there the variable that it is pickling."""
 
-    def run(self) -> None:
-        if not self._wait_for_turn() or (room := own.ask(CheckpointRoom())) is None:
+    def run(self, begin_after: float) -> None:
+        if not self._wait_for_turn(begin_after) or (room := own.ask(CheckpointRoom())) is None:
             return
         left_out: dict[str, str] = {}
         for _ in range(_MOST_WORKERS):
@@ -161,9 +162,9 @@ class _Holder:
             left_out[name] = f"saving it in the background {failure}; `%raykernel checkpoint` may be able to"
         own.ask(CheckpointNotWritten(f"Saving the kernel in the background {failure}."))
 
-    def _wait_for_turn(self) -> bool:
+    def _wait_for_turn(self, begin_after: float) -> bool:
         """Return True once this holder alone may write, or False if newer ones have taken its place."""
-        begin_at = time.monotonic() + BEGIN_AFTER
+        begin_at = time.monotonic() + begin_after
         while self._turns.count() - self._number < MOST_WAITING:
             is_due = time.monotonic() > begin_at or not psutil.pid_exists(self._kernel)
             if is_due and self._turns.lock("turn", fcntl.LOCK_EX | fcntl.LOCK_NB) is not None:
