@@ -116,8 +116,9 @@ def test_undo_goes_back_one_cell_at_a_time_and_files_stay(start):
 
 def test_after_running_out_of_memory_one_resizes_and_goes_on(start):
     kernel = start(memory="300Mi")
-    checkpoint_of(kernel, kernel.execute("x = 1"))
-    hungry = "import time; big = b'x' * 400 * 2**20; time.sleep(1)"
+    checkpoint_of(kernel, kernel.execute("x = 0"))
+    kernel.execute("x = 1")  # Its checkpoint is still to be written when the next cell passes the limit.
+    hungry = "import time; big = b'x' * 300 * 2**20; time.sleep(1)"
     with pytest.raises(KernelDied, match="limit is 300"):
         kernel.execute(hungry + "; time.sleep(60)")
     kernel.resize(memory="1Gi")

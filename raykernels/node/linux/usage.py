@@ -71,10 +71,14 @@ class Meter:
     def kill_writers(self) -> None:
         kill(checkpoint_writers(self._family.pids()[1:]))
 
-    def exact_memory(self) -> int:
-        """Return the memory in use, counting once the pages that forks share, and with the writers of checkpoints."""
+    def kill_all_but_writers(self) -> None:
+        pids = self._family.pids()[1:]
+        kill(set(pids) - checkpoint_writers(pids))
+
+    def exact_memory(self, *, with_writers: bool = False) -> int:
+        """Return the memory in use, counting once the pages that forks share."""
         total = 0
-        for pid in self._pids:
+        for pid in self._pids if with_writers else set(self._pids) - self._writers:
             with contextlib.suppress(OSError), open(f"/proc/{pid}/smaps_rollup") as file:
                 total += sum(int(line.split()[1]) * 1024 for line in file if line.startswith("Pss_Anon:"))
         return total or self.usage.memory

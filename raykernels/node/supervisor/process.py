@@ -118,6 +118,7 @@ class Process:
         self._server: asyncio.Server | None = None
         self.exited: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         """Resolves to why the process ended, once it and all its descendants are gone."""
+        self.killed_because: str | None = None
         self.ready = Ready()
         self.info: dict[str, Any] = {}
         """The content of its kernel_info_reply."""
@@ -349,7 +350,7 @@ class Process:
         if said is None and self.ready.home:
             await asyncio.to_thread(shutil.rmtree, self.ready.home, ignore_errors=True)
             asyncio.get_running_loop().call_later(0.5, cgroup_limit.remove, os.path.basename(self.ready.home))
-        self.exited.set_result(describe_exit(said))
+        self.exited.set_result(self.killed_because or describe_exit(said))
         self._gone.set()
 
     async def _serve_inside(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

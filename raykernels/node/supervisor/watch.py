@@ -21,6 +21,8 @@ SHORT_AT = float(os.environ.get("RAY_memory_usage_threshold", 0.95)) - 0.05  # n
 LAUNCH_WITHIN = 120
 RETRY_AFTER = 600
 WORKING_TICK = 0.1
+WRITERS_EXTRA = 100 * 2**20
+"""How far a kernel and the writers of its checkpoints may together pass its limit. Its cgroup's margin is larger."""
 
 
 class Watch:
@@ -93,13 +95,16 @@ class Watch:
             supervisor.cells.note_background_work()
             if supervisor.allocation.lacking:
                 supervisor.allocation.resume()
-        if limit and host.meter.has_writers and host.meter.exact_memory() > limit:
-            self._end_writers()
-        elif limit and usage.memory > idle.WARN_AT * limit:
+        if limit and usage.memory > idle.WARN_AT * limit:
             used = host.meter.exact_memory()
             figures = f"{format_size(used)} of memory, and its limit is {format_size(limit)}"
             if used > limit:
-                return f"it used {figures}. Ask for more with memory=, or --memory"
+                reason = f"it used {figures}. Ask for more with memory=, or --memory"
+                if not host.meter.has_writers:
+                    return reason
+                supervisor.process.killed_because = reason
+                host.meter.kill_all_but_writers()  # They may finish the checkpoint of the cell before this one.
+                return None
             if used > idle.WARN_AT * limit and not self._warned:
                 self._warned = True
                 supervisor.clients.notice(
@@ -107,6 +112,8 @@ class Watch:
                 )
         elif limit and usage.memory < 0.75 * limit:
             self._warned = False
+        if limit and host.meter.has_writers and host.meter.exact_memory(with_writers=True) > limit + WRITERS_EXTRA:
+            self._end_writers()
         if not limit and (self._pressure is None or self._pressure.done()):
             used, total = cgroups.memory()
             if used > SHORT_AT * total and host.meter.has_writers:
