@@ -40,7 +40,7 @@ scratch = "64Mi"
 memory = "400Mi"
 
 [checkpoints]
-store = "{folder}/data/checkpoints"
+store = "{folder}/share/checkpoints"
 
 [profiles.offline]
 isolation = "sandbox"
@@ -48,7 +48,7 @@ network = "none"
 
 [profiles.data]
 isolation = "sandbox"
-mounts = ["{folder}/data", "{folder}/homes/{{namespace}}:rw"]
+mounts = ["{folder}/data", "{folder}/share", "{folder}/homes/{{namespace}}:rw"]
 
 [profiles.team]
 isolation = "sandbox"
@@ -65,10 +65,10 @@ def own_folders(home):
 def nodes():
     with RayCluster(cpus=4, gpus=2, resources={"neuron_cores": 2}) as cluster:
         cluster.folder.chmod(0o755)
-        for name in ("data", "data/checkpoints", "homes/alice", "homes/bob", "secrets"):
+        for name in ("data", "share", "share/checkpoints", "homes/alice", "homes/bob", "secrets"):
             (cluster.folder / name).mkdir(parents=True)
             (cluster.folder / name / "file").write_text(name)
-        (cluster.folder / "data/checkpoints").chmod(0o777)
+        (cluster.folder / "share/checkpoints").chmod(0o777)
         cluster.up(CONFIG.format(folder=cluster.folder))
         yield cluster
 
@@ -351,7 +351,8 @@ def test_a_profile_lists_mounts(nodes, start):
     kernel.execute(TRY + f"\nos.chdir({str(nodes.folder)!r})")
     acts = ["open('data/file')", "open('data/new', 'w')", "open('homes/alice/new', 'w')", "open('homes/bob/file')"]
     assert value(kernel, f"[works(act) for act in {acts}]") == [True, False, True, False]
-    assert not value(kernel, """works("open('data/checkpoints/file')")""")
+    acts = ["open('share/file')", "open('share/checkpoints/file')"]
+    assert value(kernel, f"[works(act) for act in {acts}]") == [True, False]
     assert (nodes.folder / "homes/alice/new").exists()
     with pytest.raises(IsolationUnavailable, match=r"cannot mount .*homes/dave"):
         start("dave", profile="data")
