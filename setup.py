@@ -77,6 +77,7 @@ setup(
         "rich>=13",
         "threadpoolctl>=3.2",
         "tomli>=2; python_version < '3.11'",
+        "tomli-w>=1.0",
         "uv>=0.13",
         "xxhash>=3.4",
     ],

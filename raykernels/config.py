@@ -13,7 +13,7 @@ from msgspec import Meta, Struct, inspect
 
 from .errors import InvalidRequest
 from .model import MAX_AMOUNT, Isolation, Request, check_name, parse_resources
-from .units import parse_duration, parse_size
+from .units import exact_duration, exact_size, parse_duration, parse_size
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -92,6 +92,11 @@ class Checkpoints(Section, frozen=True):
     def __post_init__(self) -> None:
         if self.store is not None and not re.fullmatch(r"/[^\x00]*|s3://[\w.-]+(/\S*)?", self.store):
             raise ValueError(f"store must be a folder's absolute path or s3://BUCKET/PREFIX, not {self.store!r}")
+
+
+class Kept(Section, frozen=True):
+    keep: Seconds = Seconds(400 * 86400)
+    """For how long the records are kept. Zero keeps them for ever."""
 
 
 class Preemption(Section, frozen=True):
@@ -178,6 +183,8 @@ class Config(Section, frozen=True):
     journal: Journal = Journal()
     hibernation: Hibernation = Hibernation()
     checkpoints: Checkpoints = Checkpoints()
+    usage: Kept = Kept()
+    audit: Kept = Kept()
     preemption: Preemption = Preemption()
     sandbox: Sandbox = Sandbox()
     quotas: dict[str, Quota] = {}
@@ -210,6 +217,22 @@ def encode_value(value: object) -> object:
         if isinstance(value, plain):
             return plain(value)
     raise NotImplementedError(type(value))
+
+
+def as_written(config: Config) -> dict[str, Any]:
+    """Return the config as a file would hold it: `parse` gives the same config back."""
+
+    def write(value: object) -> object:
+        if isinstance(value, Amounts):
+            return {name: exact_size(n) if name == "memory" else n if n % 1 else int(n) for name, n in value.items()}
+        if isinstance(value, Seconds | Bytes):
+            return exact_duration(value) if isinstance(value, Seconds) else exact_size(value)
+        if isinstance(value, Struct | dict):
+            table = value if isinstance(value, dict) else msgspec.structs.asdict(value)
+            return {key: write(item) for key, item in table.items() if item is not None}
+        return list(map(write, value)) if isinstance(value, tuple | list) else value
+
+    return write(config)  # type: ignore[return-value]
 
 
 def parse(data: dict[str, Any], source: str = "The config") -> Config:

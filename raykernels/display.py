@@ -14,7 +14,8 @@ from .tables import box_html, table_html, table_text
 from .units import format_duration, format_size
 
 _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
-_LISTING = ("Name", "Namespace", "Owner", "State", "Node", "Grant", "Use", "Idle", "Age")
+_LISTING = ("Name", "Namespace", "Owner", "State", "Profile", "Notebook", "Node", "Grant", "Use", "Idle", "Age")
+_ONLY_IF_ANY = ("Profile", "Notebook", "Reason")
 _CHECKPOINTS = ("Id", "Name", "After cell", "Age", "Size", "Without")
 _MOST_TEXT = 20_000
 
@@ -157,6 +158,10 @@ def _summary(report: Report, verb: str) -> str:
 
 def _listed(infos: Sequence[KernelInfo]) -> tuple[Sequence[str], list[Sequence[object]]]:
     """The columns and the rows. If a kernel waits, stays awake or has died, a last column says why."""
-    columns = (*_LISTING, "Reason") if any(info.reason for info in infos) else _LISTING
     facts = [{"Name": info.name, **facts_of(info)} for info in infos]
+    for known in facts:
+        known["Notebook"] = re.split(r"[/\\]", str(known.get("Notebook", "")))[-1]
+    columns = [
+        name for name in (*_LISTING, "Reason") if name not in _ONLY_IF_ANY or any(known.get(name) for known in facts)
+    ]
     return columns, [[known.get(column, "") for column in columns] for known in facts]

@@ -149,6 +149,8 @@ class KernelInfo(Struct, frozen=True, kw_only=True):
     """The version of its Python, once an IPython kernel has started."""
     checkpoints: bool = False
     """Whether it checkpoints by itself."""
+    notebook: str | None = None
+    """The path of the notebook that it was started for, as Jupyter gave it."""
 
     def _repr_html_(self) -> str:
         return table_html(f"Kernel {self.name}", (), facts_of(self).items())
@@ -242,6 +244,8 @@ def facts_of(info: KernelInfo) -> dict[str, object]:
         "Reason": info.reason,
         "Namespace": info.namespace,
         "Owner": info.owner or "detached",
+        "Profile": info.profile,
+        "Notebook": getattr(info, "notebook", None),
         "Node": _node(info),
         "Grant": _grant(info),
         "Use": _use(info),

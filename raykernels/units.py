@@ -75,6 +75,18 @@ def format_duration(seconds: float) -> str:
     return f"{whole}s"
 
 
+def exact_size(size: float) -> str | int:
+    """Write a size in the largest unit that loses nothing."""
+    units = [(1024**power, f"{prefix}i") for power, prefix in enumerate("KMGTP", 1)]
+    return next((f"{int(size) // unit}{name}" for unit, name in units[::-1] if size and size % unit == 0), int(size))
+
+
+def exact_duration(seconds: float) -> str | float:
+    """Write a duration in the largest unit that loses nothing."""
+    unit = next((unit for unit in "dhms" if 0 < seconds < 2**53 and seconds % _SECONDS[unit] == 0), None)
+    return f"{int(seconds // _SECONDS[unit])}{unit}" if unit else float(seconds) or 0
+
+
 def format_names(names: Iterable[str], most: int) -> str:
     """Return the first few names and the number of the others, as in "a, b and 3 more"."""
     listed = list(names)

@@ -13,16 +13,14 @@ singleuser:
   image:
     name: registry.example.org/raykernels-lab
     tag: "1"
-  cmd: jupyterhub-singleuser
+  cmd:
+    - jupyterhub-singleuser
+    - --ServerApp.kernel_spec_manager_class=raykernels.jupyter.profiles.ProfileKernelSpecManager
   # The kernels run elsewhere, so a server needs little.
   cpu: {guarantee: 0.1}
   memory: {guarantee: 512M, limit: 2G}
   extraEnv:
     RAYKERNELS_GATEWAY: http://raykernels-gateway:8888
-  lifecycleHooks:
-    postStart:
-      exec:
-        command: [sh, -c, raykernels install small --profile small && raykernels install gpu --profile gpu]
   storage:
     homeMountPath: /home/ray
     # A container's own /dev/shm is 64 MB, too little for a local kernel's data loaders or an embedded Ray.

@@ -11,7 +11,8 @@ from .. import __version__
 from ..errors import RayKernelsError
 
 _MODULES = {
-    "service": ["up", "down"],
+    "service": ["up", "down", "config", "drain"],
+    "reports": ["usage", "audit"],
     "notebooks": ["install", "launch", "run", "lab"],
     "kernels": ["start", "ls", "stop", "hibernate", "resize", "attach", "logs", "explain"],
     "checkpoints": ["checkpoint", "restore"],

@@ -52,7 +52,7 @@ def start(called: str | None, as_json: bool, **values: Any) -> None:
 @cluster_option
 @json_option
 def ls(everyone: bool, dead: bool, watch: bool, namespace: str | None, cluster: str | None, as_json: bool) -> None:
-    """List kernels: owner, state, node, grant against use, idle time and age."""
+    """List kernels: owner, state, profile, notebook, node, grant against use, idle time and age."""
     with contextlib.suppress(KeyboardInterrupt):
         while True:
             infos = api.listing(clusters.find(cluster), "*" if everyone else namespace, dead=dead)

@@ -17,11 +17,12 @@ from msgspec.structs import replace
 from .. import tables
 from ..client.discovery import access, clusters, relay
 from ..client.discovery.clusters import Endpoint
-from ..errors import InvalidRequest
-from ..model import check_name
+from ..errors import InvalidRequest, RayKernelsError
+from ..model import KernelInfo, check_name
 from ..net.connection import Keys
-from ..units import parse_duration, parse_size
-from ..wire.ops import ListProfiles
+from ..units import format_resources, parse_duration, parse_size
+from ..wire.operating import DeleteNamespace, StartedWith
+from ..wire.ops import ListKernels, ListProfiles, StopKernel
 from ..wire.users import Credential, Issue, ListCredentials, Revoke, WhoAmI
 from .common import cluster_option, json_option, print_json
 
@@ -124,28 +125,82 @@ def ls(namespace: str | None, cluster: str | None, as_json: bool) -> None:
     click.echo(tables.table_text("", headers, rows) if rows else "No credentials. `token create` issues one.")
 
 
+def _kernels_of(endpoint: Endpoint, revoked: list[Credential], namespace: str | None) -> list[KernelInfo]:
+    """Return all kernels of a user who has no credential left, and of another just those that these ones started."""
+    still_in = {each.namespace for each in relay.ask(endpoint, ListCredentials()) if not each.revoked}
+    users = {namespace, *(each.namespace for each in revoked)}
+    started = relay.ask(endpoint, StartedWith([each.id for each in revoked])) if users & still_in - {None} else []
+    ids = {info.id for info in started}
+    return [info for info in relay.ask(endpoint, ListKernels()) if info.namespace in users - still_in or info.id in ids]
+
+
 @token.command()
 @click.argument("ids", nargs=-1, metavar="[ID]...")
 @click.option("--namespace", help="Revoke every credential of this namespace.")
+@click.option("--stop-kernels", is_flag=True, help="End their kernels too, hibernated ones included.")
+@click.option(
+    "--delete-data",
+    is_flag=True,
+    help="With --namespace: also end its kernels, and delete their outputs, its checkpoints and its scratch for good.",
+)
 @cluster_option
 @json_option
-def revoke(ids: tuple[str, ...], namespace: str | None, cluster: str | None, as_json: bool) -> None:
-    """Revoke credentials, and close their connections. Their kernels are left; `raykernels stop` ends those."""
+def revoke(
+    ids: tuple[str, ...],
+    namespace: str | None,
+    stop_kernels: bool,
+    delete_data: bool,
+    cluster: str | None,
+    as_json: bool,
+) -> None:
+    """Revoke credentials, close their connections, and name the kernels that they leave behind."""
     if bool(ids) == bool(namespace):
         raise InvalidRequest("Give ids from `raykernels token ls`, or --namespace.")
+    if delete_data and not namespace:
+        raise InvalidRequest("Data belongs to a namespace and not to a credential, so --delete-data needs --namespace.")
+    namespace = namespace and check_name(namespace, "The namespace")
+    ends_kernels = stop_kernels or delete_data
     endpoint = clusters.find(cluster)
     known = {each.id: each for each in relay.ask(endpoint, ListCredentials())}
     chosen = ids or [each.id for each in known.values() if each.namespace == namespace]
-    if missing := [name for name in ids if name not in known] or ([] if chosen else [f"of {namespace}"]):
+    if missing := [name for name in ids if name not in known] or (
+        [] if chosen or ends_kernels else [f"of {namespace}"]
+    ):
         named = "that is a token, not its id" if access.is_token(missing[0]) else missing[0][:80]
         raise InvalidRequest(f"There is no such credential ({named}), so none was revoked. See `raykernels token ls`.")
     revoked: dict[str, Credential] = {}
     for name in chosen:
         if name not in revoked:
             revoked.update((each.id, each) for each in relay.ask(endpoint, Revoke(name)))
+
+    def say(text: str) -> None:
+        click.echo(text, err=as_json)
+
     if as_json:
-        return print_json(list(map(_shown, revoked.values())))
-    click.echo("\n".join(f"Revoked {each.id}, for {_whose(each)}." for each in revoked.values()))
+        print_json(list(map(_shown, revoked.values())))
+    else:
+        lines = [f"Revoked {each.id}, for {_whose(each)}." for each in revoked.values()]
+        say("\n".join(lines) or f"The namespace {namespace!r} has no credential.")
+    kernels = _kernels_of(endpoint, list(revoked.values()), namespace)
+    for info in kernels:
+        name, size = f"{info.namespace}/{info.name}", format_resources(info.resources)
+        if ends_kernels:
+            relay.ask(endpoint, StopKernel(info.id, "its user's credential was revoked"))
+            say(f"Stopped the kernel {name}, which had {size}.")
+        else:
+            until = "after its grace" if info.owner else "only when it is stopped"
+            say(f"The kernel {name} is left: it is {info.state}, with {size}, and ends {until}.")
+    if kernels and not ends_kernels:
+        again = "`raykernels token revoke --namespace NAME --stop-kernels`"
+        say(f"End one with `raykernels stop KERNEL --namespace NAME`, or all of a user's with {again}.")
+    if delete_data and namespace:
+        deleted = relay.ask(endpoint, DeleteNamespace(namespace))
+        say(
+            f"Deleted what {namespace!r} had stored. Kernels' records: {deleted.kernels}. Checkpoints: "
+            f"{deleted.checkpoints}. Nodes cleared of its scratch: {deleted.nodes}."
+        )
+        if deleted.problems:
+            raise RayKernelsError(f"{' '.join(deleted.problems)} Run this again, or delete that folder by hand.")
 
 
 def _read_token(file: Path) -> access.Access:

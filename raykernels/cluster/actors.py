@@ -46,8 +46,26 @@ def _remote(kind: str) -> Any:
     return ray.remote(portable(getattr(importlib.import_module(f"{__package__}.{module}"), name)))
 
 
-def create(name: str, node_id: str, *args: object, **options: Any) -> RayHandle:
-    """Create a named, detached actor that holds no resources, or find the one that already has that name."""
+def environment_for(node_id: str, wanted: dict[str, Any] | None = None) -> dict[str, Any]:
+    """Return the runtime_env, over the service's own, for a worker on this node. This blocks.
+
+    The nodes of one host share Ray's folder, and Ray does not lock a pip environment there: the second node to build
+    one ruins it for both. So each of them gets an environment of its own.
+    """
+    wanted = wanted or {}
+    if pip := ray.get_runtime_context().runtime_env.get("pip"):
+        from ..packages.runtime_envs import pip_for_node  # few need it, and every actor imports this module
+
+        hosts = {node["NodeID"]: node["NodeManagerHostname"] for node in ray.nodes()}
+        is_shared = list(hosts.values()).count(hosts.get(node_id)) > 1
+        return {**wanted, "pip": pip_for_node(wanted.get("pip") or pip, node_id if is_shared else None)}
+    return wanted
+
+
+def create(name: str, node_id: str, *args: object, may_move: bool = False, **options: Any) -> RayHandle:
+    """Create a named, detached actor that holds no CPU, or find the one that already has that name."""
+    if runtime_env := environment_for(node_id, options.pop("runtime_env", None)):
+        options["runtime_env"] = runtime_env
     actor = (
         _remote(name.partition("-")[0])
         .options(
@@ -58,7 +76,7 @@ def create(name: str, node_id: str, *args: object, **options: Any) -> RayHandle:
             num_cpus=0,
             max_concurrency=100_000,
             enable_task_events=False,
-            scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=False),
+            scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=may_move),
             **options,
         )
         .remote(*args)

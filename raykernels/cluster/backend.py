@@ -13,13 +13,13 @@ import ray
 from msgspec.structs import replace
 
 from ..config import Config
-from ..errors import InvalidRequest
+from ..errors import InvalidRequest, RayKernelsError
 from ..packages.runtime_envs import conda_fallback, over_service_env
 from ..policy.admission import Shape
 from ..policy.capacity import Node
 from . import actors, groups, placeholders, service
 from .handles import CONTROLLER, RELAY, Handle
-from .private import core
+from .private import core, drain
 
 
 class Backend:
@@ -39,7 +39,7 @@ class Backend:
         self.relay = actors.successors(RELAY)
 
     async def create_actor(self, name: str, node_id: str, *args: object, runtime_env: dict[str, Any] = {}) -> Handle:  # noqa: B006
-        options = {"runtime_env": self.compose(runtime_env)} if runtime_env else {}
+        options: dict[str, Any] = {"runtime_env": self.compose(runtime_env)} if runtime_env else {}
         if "conda" in runtime_env:
             await asyncio.to_thread(core.offer_package, *conda_fallback())
         try:
@@ -60,12 +60,19 @@ class Backend:
                 host=node["NodeManagerHostname"],
                 head=service.HEAD in node["Resources"],
                 draining=node["NodeID"] in draining,
+                ends=draining.get(node["NodeID"]),
+                address=node["NodeManagerAddress"],
                 free=free.get(node["NodeID"], {}),
             )
             for node in ray.nodes()
             if node["Alive"]
         ]
         return nodes, autoscaler.node_types()
+
+    def drain_node(self, node_id: str, ends: float) -> None:
+        """Have Ray schedule nothing more on a node, which then leaves once it is empty. This blocks."""
+        if refusal := drain.drain(node_id, "An operator ran `raykernels drain`.", ends):
+            raise RayKernelsError(f"Ray would not drain the node: {refusal.rstrip('.')}. Try again.")
 
     def save_config(self, config: Config) -> None:
         settings = service.settings()

@@ -30,7 +30,8 @@ def head_id() -> str:
 
 
 def create(name: str, build: str) -> actors.RayHandle:
-    return actors.create(name, head_id(), build, max_restarts=-1)
+    """Create the controller or the relay. Asking for the head's own resource lets Ray restart it on the next head."""
+    return actors.create(name, head_id(), build, may_move=True, resources={HEAD: 0.001}, max_restarts=-1)
 
 
 async def keep_alive(name: str, build: str) -> None:

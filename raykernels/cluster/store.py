@@ -1,8 +1,7 @@
-"""The service's state on the head's disk: keys, records and blobs. It outlasts Ray."""
+"""The service's state on the head's disk: its config, keys, records and blobs. It outlasts Ray."""
 
 from __future__ import annotations
 
-import itertools
 import logging
 import os
 import re
@@ -10,15 +9,14 @@ import time
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
-import filelock
 import msgspec
-import psutil
 import zmq
 from msgspec import Struct
 
 from .. import logs, paths
-from ..config import Config
+from ..config import Config, decode_value, encode_value
 from ..errors import InvalidRequest
+from ..wire.users import Credential
 
 log = logging.getLogger(__name__)
 KEEP_PACKAGES = 30 * 86400
@@ -33,32 +31,6 @@ class Secrets(Struct, frozen=True):
     administrator: str
     actors: str
     version: int = 1
-
-
-def claim_state_dir(config: Config) -> Path:
-    """Choose and mark a state folder that no other running Ray cluster on this machine uses."""
-    raylet = psutil.Process(int(os.environ.get("RAY_RAYLET_PID") or os.getppid()))
-    ours = f"{raylet.pid} {_started(raylet.pid)}"
-    numbered = (paths.home() / "state" / str(number) for number in itertools.count(1))
-    for folder in [Path(config.state_dir)] if config.state_dir else numbered:
-        try:
-            folder = paths.private_dir(folder)
-            with filelock.FileLock(folder / "lock"):
-                user = (folder / "user").read_text() if (folder / "user").exists() else ours
-                pid, _, started = user.partition(" ")
-                if user == ours or _started(int(pid)) != started:
-                    paths.write_private(folder / "user", ours.encode())
-                    return folder
-        except OSError as error:
-            raise InvalidRequest(f"The head cannot use {folder}: {error.strerror}. Set another state_dir.") from None
-    raise InvalidRequest(f"Another Ray cluster is using the state_dir {config.state_dir}. Give each its own.")
-
-
-def _started(pid: int) -> str | None:
-    with logs.ignoring(f"find the process {pid}", psutil.Error, level=logging.DEBUG):
-        if (process := psutil.Process(pid)).status() != psutil.STATUS_ZOMBIE:
-            return f"{process.create_time() - psutil.boot_time():.2f}"
-    return None
 
 
 class Store:
@@ -78,6 +50,33 @@ class Store:
                 f"The relay's keys in {file} are damaged ({error}). Put that file back from a backup. If you delete "
                 "it instead, every credential must be issued anew."
             ) from None
+
+    def config(self) -> Config | None:
+        """The config that the service last had, if one is stored."""
+        file = self.folder / "config.json"
+        try:
+            return msgspec.json.decode(file.read_bytes(), type=Config, dec_hook=decode_value)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (OSError, ValueError) as error:
+            raise InvalidRequest(
+                f"The stored config {file} cannot be read ({error}). Run `raykernels up --config FILE`."
+            ) from None
+
+    def save_config(self, config: Config) -> None:
+        data = msgspec.json.format(msgspec.json.encode(config, enc_hook=encode_value))
+        for failure in self.replace({"config.json": data}).values():
+            raise InvalidRequest(failure)
+
+    def credentials(self) -> list[Credential]:
+        """Read the credentials that have been issued, newest first. Only the relay changes them."""
+        found = []
+        for file in self.folder.glob("credentials/*.json"):
+            try:
+                found.append(msgspec.json.decode(file.read_bytes(), type=Credential))
+            except (OSError, ValueError) as error:
+                log.warning("%s is damaged, and lets nobody in: %s", file, error)
+        return sorted(found, key=lambda credential: -credential.created)
 
     def replace(self, files: Mapping[str, bytes | None]) -> dict[str, str]:
         """Write each file durably, or delete it if its content is None. Returns why each that failed did."""

@@ -54,7 +54,7 @@ def build(
     values["env"] = [text.partition("=")[0] for text in values.get("env", ())]
     request = arguments.plan(Endpoint(""), options.to_arguments(values, dict.fromkeys(values["env"], ""))).request
     assert request
-    language = _language(request.kernel_name)
+    language = language_of(request.kernel_name)
     asked = request.profile or format_resources(request.resources or {"CPU": 1})
     metadata = {"raykernels": {"version": 1}, "debugger": not request.kernel_name, "supported_encryption": ["curve"]}
     return {
@@ -78,13 +78,23 @@ def _for_any_folder(packages: str) -> str:
     return str(path.absolute()) if is_here and packages != "auto" else packages
 
 
-def _language(kernel_name: str | None) -> str:
+def language_of(kernel_name: str | None) -> str:
     from jupyter_client.kernelspec import KernelSpecManager, NoSuchKernel
 
     try:
         return str(KernelSpecManager().get_kernel_spec(kernel_name).language) if kernel_name else "python"
     except NoSuchKernel:  # it need be installed only on the nodes
         return {"ir": "R"}.get(kernel_name or "", kernel_name or "")
+
+
+def write(folder: Path, spec: Mapping[str, Any]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (file := folder / "kernel.json").write_text(json.dumps(spec, indent=2) + "\n")
+    if spec["language"] == "python":
+        for logo in (files("ipykernel") / "resources").iterdir():
+            (folder / logo.name).write_bytes(logo.read_bytes())
+    if spec["env"] or any("env_vars" in argument for argument in spec["argv"]):
+        file.chmod(0o600)
 
 
 def install(name: str, spec: Mapping[str, Any], *, prefix: str | None = None) -> Path:
@@ -94,13 +104,7 @@ def install(name: str, spec: Mapping[str, Any], *, prefix: str | None = None) ->
     if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,62}", name, re.A):
         raise InvalidRequest(f"A kernelspec cannot be called {name!r}. Use ASCII letters, digits and . _ -")
     with tempfile.TemporaryDirectory() as draft:
-        (folder := Path(draft, name)).mkdir()
-        (file := folder / "kernel.json").write_text(json.dumps(spec, indent=2) + "\n")
-        if spec["language"] == "python":
-            for logo in (files("ipykernel") / "resources").iterdir():
-                (folder / logo.name).write_bytes(logo.read_bytes())
-        if spec["env"] or any("env_vars" in argument for argument in spec["argv"]):
-            file.chmod(0o600)
+        write(folder := Path(draft, name), spec)
         try:
             return Path(KernelSpecManager().install_kernel_spec(str(folder), name, user=not prefix, prefix=prefix))
         except OSError as error:

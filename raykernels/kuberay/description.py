@@ -22,6 +22,7 @@ from ..model import Resources
 from ..policy.admission import covers, matches
 from ..policy.capacity import ISOLATED
 from ..policy.health import STORE_SHARE
+from ..policy.versions import release
 from ..units import format_resources, format_size
 from .reading import Reader, documents
 
@@ -91,6 +92,18 @@ class Scratch(Volume, frozen=True, kw_only=True):
     shared: bool = False
 
 
+class FaultTolerance(Section, frozen=True, kw_only=True):
+    """Where Ray keeps its own state, so that kernels outlive the head's pod."""
+
+    backend: Literal["redis", "rocksdb"]
+    address: str | None = None
+    """Redis's `host:port`."""
+    password_secret: str | None = None
+    """The Secret that has Redis's password under the key `password`."""
+    storage_class: str | None = None
+    """That of the volume which KubeRay makes for RocksDB."""
+
+
 class Profile(config.Profile, frozen=True, kw_only=True):
     group: str | None = None
 
@@ -109,6 +122,9 @@ class Description(Section, frozen=True, kw_only=True):
     state: Volume = Volume()
     scratch: Scratch = Scratch()
     suspend_after: Seconds = Seconds(4 * 3600)
+    fault_tolerance: FaultTolerance | None = None
+    termination_grace: Seconds = Seconds(120)
+    """How long a worker pod that is being deleted has to get its kernels off."""
     expose: bool = False
     clients: tuple[str, ...] = ()
     managers: tuple[str, ...] = ()
@@ -215,11 +231,32 @@ def _check_cluster(cluster: Description, reader: Reader) -> None:
         raise reader.error("ray", f"give the image's Ray in full, as in 2.61.0, not {cluster.ray!r}.")
     if not re.fullmatch(r"v?1\.\d{1,3}(\.\d{1,3})?", cluster.kuberay) or not cluster.since(1, 3):
         raise reader.error("kuberay", f"give the operator's release, 1.3 or later, not {cluster.kuberay!r}.")
+    if not 30 <= cluster.termination_grace <= 86400:
+        raise reader.error("termination_grace", "saving kernels takes time, so give from 30s to 1d.")
+    if cluster.fault_tolerance:
+        _check_fault_tolerance(cluster, cluster.fault_tolerance, reader)
     if not cluster.groups:
         raise reader.error("groups", "the head runs no kernels, so at least one group must be given.")
     for place, volume in (("state", cluster.state), ("scratch", cluster.scratch)):
         if volume.size < 64 * MIB:
             raise reader.error(f"{place}.size", f"this is {format_size(volume.size)}. Give a unit, as in 20Gi.")
+
+
+def _check_fault_tolerance(cluster: Description, wanted: FaultTolerance, reader: Reader) -> None:
+    for key in ("storage_class",) if wanted.backend == "redis" else ("address", "password_secret"):
+        if getattr(wanted, key) is not None:
+            raise reader.error(f"fault_tolerance.{key}", f"this is not for {wanted.backend}. Leave it out.")
+    if wanted.backend == "redis" and not re.fullmatch(
+        f"(rediss?://)?{config.HOST_AND_PORT}", wanted.address or "", re.A
+    ):
+        place = "fault_tolerance.address" if wanted.address else "fault_tolerance"
+        raise reader.error(place, "give Redis's `address` as host:port. Its password goes in `password_secret`.")
+    if wanted.password_secret is not None:
+        _check_name(
+            wanted.password_secret.replace(".", "-"), 253, "fault_tolerance.password_secret", reader, letter=False
+        )
+    if wanted.backend == "rocksdb" and not (cluster.since(1, 7) and release(cluster.ray) >= [2, 61]):
+        raise reader.error("fault_tolerance.backend", "rocksdb needs KubeRay 1.7 and Ray 2.61. Upgrade, or use redis.")
 
 
 def _check_image(image: str, place: str, reader: Reader) -> None:

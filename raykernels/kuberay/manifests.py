@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from .description import MIB, RELAY_PORT, SCRATCH, STATE, Description, File, Group, Pods, Volume
+from .description import MIB, RELAY_PORT, SCRATCH, STATE, Description, FaultTolerance, File, Group, Pods, Volume
 from .merging import merged
 
 Object = dict[str, Any]
@@ -28,6 +28,7 @@ _APPARMOR: dict[str | None, Object] = {
 _VERSIONS = {
     "RayCluster": "ray.io/v1",
     "NetworkPolicy": "networking.k8s.io/v1",
+    "PodDisruptionBudget": "policy/v1",
     "PriorityClass": "scheduling.k8s.io/v1",
     "Role": "rbac.authorization.k8s.io/v1",
     "RoleBinding": "rbac.authorization.k8s.io/v1",
@@ -124,6 +125,8 @@ def _ray_cluster(file: File) -> Object:
         options["env"] = token
     else:
         spec["authOptions"] = {"mode": "token"}
+    if cluster.fault_tolerance:
+        spec["gcsFaultToleranceOptions"] = _fault_tolerance(cluster.fault_tolerance)
     spec["headGroupSpec"] = _sized(cluster, cluster.head, {}) | {"template": _head(file)}
     spec["workerGroupSpecs"] = [
         {
@@ -138,6 +141,21 @@ def _ray_cluster(file: File) -> Object:
         for name, group in cluster.groups.items()
     ]
     return named(cluster, "RayCluster", spec=spec)
+
+
+def _fault_tolerance(wanted: FaultTolerance) -> Object:
+    if wanted.backend == "rocksdb":
+        storage = {"storage": {"storageClassName": wanted.storage_class}} if wanted.storage_class else {}
+        return {"backend": "rocksdb", **storage}
+    password = {"valueFrom": {"secretKeyRef": {"name": wanted.password_secret, "key": "password"}}}
+    return {"redisAddress": wanted.address, **({"redisPassword": password} if wanted.password_secret else {})}
+
+
+def disruption_budget(cluster: Description) -> Object:
+    """Keep the head from being evicted. A worker may be, since its kernels move while its pod terminates."""
+    head = {CLUSTER_LABEL: cluster.name, "ray.io/node-type": "head"}
+    spec = {"minAvailable": 1, "selector": {"matchLabels": head}, "unhealthyPodEvictionPolicy": "AlwaysAllow"}
+    return named(cluster, "PodDisruptionBudget", "-head", spec=spec)
 
 
 def _sized(cluster: Description, pods: Pods, labels: dict[str, str]) -> Object:
@@ -234,6 +252,9 @@ def _worker(file: File, name: str, group: Group) -> Object:
     template = _template(file.cluster, group, "batch" if group.batch else "kernels")
     spec = template["spec"]
     spec["automountServiceAccountToken"] = False
+    if not group.batch:  # on SIGTERM, `ray start` drains its node for this long
+        spec["terminationGracePeriodSeconds"] = grace = round(file.cluster.termination_grace)
+        spec["containers"][0]["env"].append({"name": "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S", "value": str(grace - 5)})
     if group.gpus:
         for amounts in spec["containers"][0]["resources"].values():
             amounts[group.gpu_resource] = str(group.gpus)

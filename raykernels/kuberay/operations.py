@@ -26,7 +26,7 @@ _OUR_FIELDS = ("authOptions", "autoscalerOptions")
 
 
 def prepare(source: Source, *, name: str | None = None, context: str | None = None) -> list[str]:
-    """As an administrator: make the namespace, the priority classes, the accounts and their Roles."""
+    """As an administrator: make the namespace, priority classes, disruption budget, accounts and Roles."""
     file = load(source, name)
     files.objects(file)
     made = rights.of_administrator(file.cluster)
@@ -85,6 +85,11 @@ def _owner(server: Server, owner: str | bool, notes: list[str]) -> Object | None
     return own
 
 
+def _backend(spec: Object) -> str | None:
+    options = spec.get("gcsFaultToleranceOptions")
+    return None if options is None else options.get("backend", "redis")
+
+
 def _updated(live: Object, wanted: Object) -> Object:
     """Return the spec `wanted`, with the replicas that the autoscaler chose and whatever others have added."""
     before = {group["groupName"]: group for group in live.get("workerGroupSpecs", [])}
@@ -100,6 +105,10 @@ def _updated(live: Object, wanted: Object) -> Object:
                 f"The group {name} has left the file but still has {old['replicas']} pods, which the operator would "
                 "forget. Give it `min: 0` and `max: 0` first."
             )
+    if "gcsFaultToleranceOptions" in wanted and _backend(live) != _backend(wanted):
+        raise InvalidRequest(
+            "fault_tolerance cannot be added or changed while the cluster exists. Run `kube down` first."
+        )
     others = {key: value for key, value in live.items() if key not in ("suspend", *_OUR_FIELDS)}
     return others | wanted | {"workerGroupSpecs": groups}
 

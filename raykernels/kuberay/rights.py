@@ -1,9 +1,9 @@
-"""What an administrator applies once: the namespace, priority classes, and who may do what."""
+"""What an administrator applies once: the namespace, priority classes, a disruption budget, and who may do what."""
 
 from __future__ import annotations
 
 from .description import Description
-from .manifests import MANAGED, Object, api_version, named
+from .manifests import MANAGED, Object, api_version, disruption_budget, named
 
 _RBAC = "rbac.authorization.k8s.io"
 _PRIORITIES = {
@@ -73,6 +73,7 @@ def of_administrator(cluster: Description) -> list[Object]:
     ]
     return [
         *priorities,
+        disruption_budget(cluster),
         *_grant(cluster, "", "-head", (), head),
         *_grant(cluster, "-manager", "-manager", cluster.managers, manager),
     ]

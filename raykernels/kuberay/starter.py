@@ -6,7 +6,8 @@ STARTER = """\
 name: kernels
 namespace: ray
 image: registry.example.org/raykernels-worker:latest  # yours, with Ray and raykernels[kuberay]
-suspend_after: 4h  # with no kernels and no jobs
+suspend_after: 4h  # with no cell, no open notebook and no job
+# fault_tolerance: {backend: redis, address: "redis:6379"}  # so that kernels outlive the head's pod
 # sandbox: bubblewrap  # for users who are kept apart, on machines with Linux before 6.12
 managers: []       # who may run `kube up`: ServiceAccount/NAME, User/NAME, Group/NAME
 

@@ -26,6 +26,7 @@ from ..model import State
 from ..net.connection import Keys
 from ..units import format_duration
 from ..wire.idleness import IdleFor
+from ..wire.operating import HibernateAll
 from ..wire.ops import ListKernels
 from . import checks
 from .manifests import Object
@@ -33,6 +34,7 @@ from .server import Server
 
 log = logging.getLogger(__name__)
 INTERVAL = 2
+RETRY_SUSPENDING_AFTER = 600
 MAX_FAILURES = 3
 """The number of failed starts at which a problem is reported. Ray listens a little before it can be joined."""
 
@@ -91,6 +93,7 @@ class Steward:
         self._endpoint: Endpoint | None = None
         self._suspend_after = 0.0
         self._failures = 0
+        self._awake_until = 0.0
 
     def reconcile(self) -> None:
         found = self._server.get("ConfigMap", f"{self._name}-settings")
@@ -103,20 +106,32 @@ class Steward:
         if self._endpoint is None or self._report.problem or digest(settings) != self._report.settings:
             self._put_up(settings)
         idle = self._poll_service() if self._endpoint else 0
-        if 0 < self._suspend_after < idle:
-            log.warning("Suspending the cluster: it has had no kernels and no jobs for %s.", format_duration(idle))
+        if 0 < self._suspend_after < idle and self._hibernate_kernels():
+            log.warning("Suspending the cluster: no kernel and no job has used it for %s.", format_duration(idle))
             self._publish(replace(self._report, pod=""))  # an `up` that comes now must wait for the next head
             self._server.change_spec(self._name, _suspended)
             self._endpoint = None
         else:
             self._publish(self._report)
 
+    def _hibernate_kernels(self) -> bool:
+        """Hibernate the idle kernels, and return whether all of them have. One that would lose variables does not."""
+        assert self._endpoint
+        if time.monotonic() < self._awake_until:
+            return False
+        kernels = loop.run(relay.call(self._endpoint, HibernateAll("the steward", if_idle=True), mend=False))
+        failed = [kernel for kernel in kernels if kernel.outcome == "failed"]
+        for kernel in failed:
+            log.warning("The cluster stays up for the kernel %s/%s. %s", kernel.namespace, kernel.name, kernel.detail)
+            self._awake_until = time.monotonic() + min(RETRY_SUSPENDING_AFTER, self._suspend_after)
+        return not failed
+
     def _put_up(self, settings: str) -> None:
         try:
             wanted = json.loads(settings)
             if wanted["version"] != 1:
                 raise InvalidRequest("The settings were written by a newer raykernels. Upgrade the image's.")
-            order = Order(self._ray, config.parse(wanted["service"], "The settings"), upgrade=True)
+            order = Order(self._ray, config.parse(wanted["service"], "The settings"), upgrade=True, by="the steward")
             relay_endpoint = booting.boot(order).relay_endpoint
         except RayKernelsError as error:
             log.warning("The service did not start: %s", error)

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import functools
+import getpass
+import platform
 import uuid
 from collections.abc import Callable
 from typing import Protocol
@@ -13,7 +16,7 @@ from zmq.utils.monitor import parse_monitor_message
 from .. import __version__
 from ..errors import AccessDenied, ClusterUnreachable, InvalidRequest, RayKernelsError
 from ..wire import frames
-from ..wire.calls import Failure, Op, ProtocolError, R, Return, decode
+from ..wire.calls import Failure, Op, ProtocolError, R, Return, decode, sendable
 from ..wire.frames import STREAM_PREFIX, Hello, Keys, Kind, Refused, Welcome
 from ..wire.journal import Part
 from .rpc import Caller
@@ -23,6 +26,15 @@ MAX_QUEUED = 2048
 _SILENT_TICKS = 8
 _DENIED = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
 _BROKEN = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED | zmq.EVENT_CONNECT_RETRIED
+
+
+@functools.cache
+def whoami() -> str:
+    """Return `user@host` for this process."""
+    try:
+        return sendable(f"{getpass.getuser()}@{platform.node()}")
+    except (OSError, KeyError):
+        return platform.node()
 
 
 class ConnectionLost(ClusterUnreachable):
@@ -120,7 +132,7 @@ class Connection:
     async def open(self, *, actor: str | None = None) -> Welcome:
         try:
             self.transport.open(self._on_frame, self.close)
-            self.send(frames.pack(Kind.HELLO, Hello(frames.VERSIONS, __version__, actor)))
+            self.send(frames.pack(Kind.HELLO, Hello(frames.VERSIONS, __version__, actor, whoami())))
             await asyncio.wait([self._welcome, self.lost], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
         except BaseException:
             self.close()

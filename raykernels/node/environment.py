@@ -19,6 +19,7 @@ from ..packages.overlay import Overlay
 from ..sync.folder import Folder
 from .protocol import Claim
 
+_SANDBOXED = ".sandboxed"
 INHERITED = (
     *("PATH", "HOME", "USER", "LOGNAME", "SHELL", "LANG", "LANGUAGE", "LC_*", "TZ", "XDG_*", "TMPDIR"),
     *("PYTHON*", "IPYTHONDIR", "JUPYTER_PATH", "JUPYTER_*_DIR", "CONDA_*", "PIP_*", "UV_*"),
@@ -68,10 +69,15 @@ def scratch_root(config: Config) -> Path:
     return paths.private_dir(Path(config.scratch_dir) if config.scratch_dir else paths.home() / "scratch")
 
 
+def scratches_of(root: Path, namespace: str) -> tuple[Path, Path]:
+    """Return both of the folders that `scratch_for` may have made for a namespace."""
+    return root / namespace, root / _SANDBOXED / namespace
+
+
 def scratch_for(config: Config, namespace: str, *, sandboxed: bool = False) -> Path:
     """Return a namespace's scratch. Its sandboxed kernels have another, since no other may import what they made."""
     root = scratch_root(config)
-    return paths.private_dir((paths.private_dir(root / ".sandboxed") if sandboxed else root) / namespace)
+    return paths.private_dir((paths.private_dir(root / _SANDBOXED) if sandboxed else root) / namespace)
 
 
 def starting_folder(claim: Claim) -> str:

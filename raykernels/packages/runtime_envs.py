@@ -12,6 +12,8 @@ from ..errors import InvalidRequest
 from ..policy.admission import merge_runtime_envs
 from .installed import node_sites
 
+_OF_NODE = "# for the node "
+
 
 def over_service_env(service: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
     """Return `wanted` over the service's own runtime_env, which may be what brings raykernels to the nodes."""
@@ -25,6 +27,12 @@ def over_service_env(service: Mapping[str, Any], wanted: Mapping[str, Any]) -> d
         packages = theirs["packages"] if isinstance(theirs, dict) else theirs
         composed["pip"] = {**service["pip"], **options, "packages": [*service["pip"]["packages"], *packages]}
     return composed
+
+
+def pip_for_node(pip: Mapping[str, Any], node_id: str | None) -> dict[str, Any]:
+    """Return a `pip` that installs the same, and that Ray builds in this node's own folder, or in the usual one."""
+    packages = [line for line in pip["packages"] if not line.startswith(_OF_NODE)]
+    return {**pip, "packages": [*packages, _OF_NODE + node_id] if node_id else packages}
 
 
 def conda_fallback() -> tuple[str, bytes]:

@@ -22,6 +22,9 @@ class Node:
     host: str = ""
     head: bool = False
     draining: bool = False
+    ends: float | None = None
+    """When a node that is being drained is to go, if Ray has been told."""
+    address: str = ""
     free: Resources = field(default_factory=dict)
     """What was free by Ray's last count."""
     held: dict[str, Resources] = field(default_factory=dict)
@@ -77,7 +80,7 @@ class Capacity:
         nodes = {}
         for node in seen:
             known = nodes[node.id] = self.nodes.get(node.id, node)
-            known.free, known.draining = node.free, node.draining
+            known.free, known.draining, known.ends = node.free, node.draining, node.ends
         self.nodes = nodes
 
     def account(self, node_id: str | None, kernel: str, resources: Resources | None, now: float) -> None:

@@ -10,6 +10,7 @@ from ..units import format_duration
 _MOST_NAMED = 50
 EFFECTS_STAY = "Files, and all other effects outside the kernel, stay as they are."
 EXITED = "its process exited with code 0"
+DRAINED = "its node was drained, and its cell did not stop when it was interrupted at the deadline"
 
 
 def silent_owner(grace: float) -> str:
@@ -18,6 +19,26 @@ def silent_owner(grace: float) -> str:
 
 def too_old(max_lifetime: float) -> str:
     return f"it reached the cluster's max_lifetime of {format_duration(max_lifetime)}"
+
+
+def draining(host: str, when: str | None, obstacle: str) -> str:
+    """Warn a kernel's user that its node is being drained. `obstacle` says why an idle kernel has not left."""
+    if obstacle:
+        plan = f"The kernel cannot move, since {obstacle}. Save your work, or delete what is in the way."
+        end = f"It runs here until {when}, and is then saved without whatever cannot be kept."
+    else:
+        plan = "The kernel moves to another node when its cells have finished."
+        end = f"A cell that still runs at {when} is interrupted."
+    return f"This kernel's node, {host}, is being drained. {plan}{f' {end}' if when else ''}"
+
+
+def salvaged(checkpoint: Checkpoint) -> str:
+    """Say what a kernel has that was lost with Ray's head, and is woken from its checkpoint."""
+    doubts = {**checkpoint.doubts, "files and packages": "those that were only on its old node are gone"}
+    return (
+        f"It had been lost with its node, and has its variables as they were after cell {checkpoint.execution_count}. "
+        f"Any later cell is not in it, and was not run again.{shortfalls(checkpoint.skipped, doubts)}"
+    )
 
 
 def variables(skipped: Mapping[str, str], most: int | None = None) -> str:

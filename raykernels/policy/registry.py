@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ..config import Quota
+from ..config import Profile, Quota
 from ..errors import InvalidRequest, KernelNotFound, QuotaExceeded
 from ..model import KernelInfo, Request, Resources, State, Usage
 from ..units import format_amount
@@ -40,13 +40,15 @@ class Record(Struct, kw_only=True, rename={"incarnation": "life"}):
     snapshot: dict[str, int] = {}
     """The size in bytes of each part of a hibernated kernel's snapshot."""
     notice: str | None = None
-    """What its clients are to be told once its new actor serves them."""
+    """What its clients are to be told once its new actor serves them. For a hibernated kernel, why it hibernated."""
     lineage: str = ""
     """The lineage of its present checkpoints, which a recovery may use."""
     is_closed: bool = False
     """Whether it has been told to end for good, so that only its named checkpoints are kept."""
     local_copy: tuple[str, str] | None = None
     """The id of the node that has its checkpoints, and the scratch folder there."""
+    profile: Profile | None = None
+    """Its profile, if that has been removed from the config. The kernel keeps it until it ends."""
 
     @property
     def id(self) -> str:
@@ -154,6 +156,10 @@ class Registry:
             forgotten.append(self._dead.pop(next(iter(self._dead))))
             del self.records[forgotten[-1].id]
         return forgotten
+
+    def forget(self, record: Record) -> None:
+        """Forget a dead kernel."""
+        del self._dead[record.id], self.records[record.id]
 
     def find(self, namespace: str, name: str) -> Record:
         """Find a kernel by its name or its id. A dead one is returned only if no living one matches."""

@@ -42,6 +42,8 @@ class Hello(Struct, frozen=True):
     release: str = ""
     actor: str | None = None
     """The name of the kernel actor that dials. Other peers leave it out."""
+    login: str = ""
+    """`user@host`, for the audit log."""
 
 
 class Welcome(Struct, frozen=True):

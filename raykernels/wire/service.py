@@ -20,6 +20,9 @@ class Principal(Struct, frozen=True):
     """The only namespace that the caller may touch."""
     grant: Grant | None = None
     """Set if the caller has only a credential. That is a user's if there is a namespace, and otherwise a gateway's."""
+    login: str = ""
+    """`user@host`, as the caller stated it. Only the audit log has a use for this and the next."""
+    address: str = ""
 
     def check_namespace(self, namespace: str) -> None:
         if self.namespace not in (None, namespace):
@@ -37,6 +40,15 @@ class Settings(Struct, frozen=True):
     build: str
     embedded: bool = False
     state_dir: str | None = None
+    """The folder that the controller has claimed, once it has."""
+    keeps_config: bool = False
+    """Whether `up` was given no config, so that the one in `state_dir` is to take the place of `config`."""
+    last_state_dir: str | None = None
+    """The `state_dir` of the config that the machine which ran `up` last saw."""
+    by: str = ""
+    """The login that ran `up`."""
+    notes: list[str] = []
+    """What the controller has to tell whoever ran `up` about the state that it found."""
 
 
 class RelayEndpoint(Struct, frozen=True):
@@ -69,6 +81,7 @@ class DropActor(Op[None], frozen=True):
 class Configure(Op[None], frozen=True):
     wire_name = "Configure"
     config: Config
+    by: str = ""
 
 
 class HolderExited(Op[None], frozen=True):
@@ -87,6 +100,7 @@ class Warm(Op[None], frozen=True):
 class ShutDown(Op[None], frozen=True):
     wire_name = "ShutDown"
     force: bool
+    by: str = ""
 
 
 class Unused(Op[float], frozen=True):
@@ -109,6 +123,14 @@ class Assignment(Struct, frozen=True):
     """The lineage of the checkpoints that it made on its last actor."""
 
 
+class Totals(Struct, frozen=True):
+    """What a kernel has used since it came to its present actor."""
+
+    cpu_seconds: float = 0
+    byte_seconds: float = 0
+    busy_seconds: float = 0
+
+
 class Status(Struct, frozen=True):
     info: KernelInfo
     holding: Resources
@@ -118,6 +140,7 @@ class Status(Struct, frozen=True):
     lineage: str = ""
     is_closed: bool = False
     """Whether it was ended for good, so that only its named checkpoints are kept."""
+    totals: Totals = Totals()
 
 
 class Changed(Op[None], frozen=True):
@@ -253,6 +276,24 @@ class Freeze(Op[Report], frozen=True):
     if_idle: bool = False
     resize: str = ""
     """The token of the resize that this is for."""
+    for_operator: bool = False
+    """The kernel has to go, so doubts do not stop this, and a running cell is waited for until `LeaveNow`."""
+
+
+class Draining(Op[None], frozen=True):
+    """The kernel's node is being drained. Its user is shown `warning` if the kernel is busy or stays."""
+
+    wire_name = "Draining"
+    warning: str
+    stays: bool = False
+    """It could not be saved. Ray grants nothing more on that node, so it runs without what it has given back."""
+
+
+class LeaveNow(Op[None], frozen=True):
+    """The present or the next `Freeze` is to interrupt the running cells, and go on whatever that loses."""
+
+    wire_name = "LeaveNow"
+    cause: str
 
 
 class Waiting(Op[None], frozen=True):

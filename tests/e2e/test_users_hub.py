@@ -50,6 +50,7 @@ def prepare(spawner):
     url = "{gateway}/services/raykernels"
     if spawner.user.name == "ada":
         spawner.environment = {{"RAYKERNELS_GATEWAY": url, "JUPYTER_PATH": "{folder}/share/jupyter"}}
+        spawner.args = ["--ServerApp.kernel_spec_manager_class=raykernels.jupyter.profiles.ProfileKernelSpecManager"]
     else:
         token = lambda spawner: spawner.api_token
         spawner.environment = {{"JUPYTER_GATEWAY_URL": url, "JUPYTER_GATEWAY_AUTH_TOKEN": token}}
@@ -82,7 +83,7 @@ def hub(shared_site, tmp_path_factory):
     (folder / "gateway.token").write_text((issuer := shared_site.issue(None)).token)
     ports = {"port": port, "hub_port": free_port(), "proxy_port": free_port()}
     (folder / "jupyterhub_config.py").write_text(HUB.format(folder=folder, gateway=gateway, admin=ADMIN, **ports))
-    for profile in ("small", "special"):
+    for profile in ("special", "not-hers"):
         kernelspec.install(profile, kernelspec.build(profile, {"profile": profile}), prefix=str(folder))
     env = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}  # the proxy's command is there
     command, url = [sys.executable, "-m", "jupyterhub"], f"http://127.0.0.1:{port}"
@@ -101,6 +102,10 @@ def test_two_users_run_cells_and_their_kernels_go_with_their_servers(site, hub):
             assert [f"{info.pid}\n" for info in site.kernels(user)] == [pid]
         specs = call("GET", f"{hub.url}/user/bo/api/kernelspecs", ADMIN).json()["kernelspecs"]
         assert list(specs) == ["small", "locked"]
+        offered = call("GET", f"{hub.url}/user/ada/api/kernelspecs", ADMIN).json()
+        ours = {name for name, each in offered["kernelspecs"].items() if "raykernels" in each["spec"]["metadata"]}
+        assert (offered["default"], ours) == ("small", {"small", "locked", "special"})
+        assert "python3" in offered["kernelspecs"]
         refused = call("POST", f"{hub.url}/user/bo/api/kernels", ADMIN, json={"name": "special"})
         assert refused.status_code == 403, refused.text
         with hub.notebook("ada", "small") as second:

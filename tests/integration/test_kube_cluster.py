@@ -123,7 +123,12 @@ def test_what_is_rendered_is_accepted_whole_and_its_pods_meet_the_restricted_sta
     plane.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": namespace, "labels": labels}})
     file = yaml.safe_load(STARTER) | {"namespace": namespace, "kuberay": release, "expose": True, "clients": ["hub"]}
     file |= {"scratch": {"shared": True}, "managers": ["User/ada", "Group/ml", "ServiceAccount/hub/notebook"]}
-    *_, cluster = [plane.apply(each) for each in kuberay.render(file)]
+    redis = {"backend": "redis", "address": "redis:6379", "password_secret": "redis"}
+    file["fault_tolerance"] = {"backend": "rocksdb", "storage_class": "fast"} if release == "1.7" else redis
+    *others, cluster = [plane.apply(each) for each in kuberay.render(file)]
+    assert cluster["spec"]["gcsFaultToleranceOptions"].keys() & {"storage", "redisPassword"}
+    [budget] = [each["spec"] for each in others if each["kind"] == "PodDisruptionBudget"]
+    assert (budget["minAvailable"], budget["selector"]["matchLabels"]["ray.io/node-type"]) == (1, "head")
     until(lambda: plane.get("ServiceAccount", namespace, "default"))
     priorities = []
     for group in (cluster["spec"]["headGroupSpec"], *cluster["spec"]["workerGroupSpecs"]):
@@ -330,6 +335,9 @@ def test_from_the_file_to_a_cell_on_a_pod_of_its_own_to_a_suspended_cluster(make
             until(lambda: not pods(), what="the pod was removed")
             assert site.groups()["alone"]["replicas"] == 0
 
+            with raykernels.start(name="left", profile="private", detached=True, cluster="kernels") as left:
+                left.execute("x = 1")
+
             # A Ray job keeps the cluster awake, and its end lets it sleep.
             job = "import ray, sys; ray.init(sys.argv[1], logging_level='ERROR'); print(flush=True); input()"
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -342,6 +350,8 @@ def test_from_the_file_to_a_cell_on_a_pod_of_its_own_to_a_suspended_cluster(make
             print(operator.logs())
             raise
     assert (tmp_path / "state/state/keys.json").exists()
+    [record] = [json.loads(file.read_text()) for file in tmp_path.glob("state/state/snapshots/*.record")]
+    assert (record["info"]["name"], record["notice"]) == ("left", "The cluster was suspended.")
     with site.operator():
         lines = []
         assert kuberay.up(site.file, progress=lines.append).state == "ready"

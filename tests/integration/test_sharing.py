@@ -398,8 +398,8 @@ def test_a_draining_node_hands_its_idle_kernels_over(own, start):
     node = kernel.info().node_id
     drain = f"ray._private.worker.global_worker.gcs_client.drain_node({node!r}, 2, 'spot', 2**62)"
     assert own.ray(drain)[0]
-    state_of(kernel, "hibernated")
-    assert kernel.execute("kept").text == "1" and kernel.info().node_id != node
+    until(lambda: kernel.info().node_id not in (None, node))
+    assert kernel.execute("kept").text == "1"
 
 
 def test_when_a_node_runs_short_the_greediest_kernel_goes(own, start):

@@ -41,6 +41,7 @@ def path_of(kind, namespace=None, name=None):
     groups = {
         "RayCluster": "ray.io",
         "NetworkPolicy": "networking.k8s.io",
+        "PodDisruptionBudget": "policy",
         "PriorityClass": "scheduling.k8s.io",
         "CustomResourceDefinition": "apiextensions.k8s.io",
         **dict.fromkeys(["Role", "RoleBinding"], "rbac.authorization.k8s.io"),

@@ -24,7 +24,7 @@ STREAMS = [0, 1, 2]
 
 
 def start_node():
-    from ray._private import node, parameter
+    from ray._private import node, parameter, services
     from ray.scripts import scripts
 
     without = os.environ.get("TEST_RAY_WITHOUT", "").split()
@@ -33,6 +33,8 @@ def start_node():
         serve_only_jobs()
     else:
         node.Node.start_api_server = lambda *arguments, **options: None
+    if "--head" in sys.argv:  # Ray would take a node that has outlived its head for a cluster at that address
+        services.find_gcs_addresses = set
     for method in (METHODS[part] for part in without if part in METHODS):
         setattr(node.Node, method, lambda *arguments, **options: None)
     if "metrics" in without:

@@ -170,13 +170,23 @@ class RayCluster:
         self._env.pop("RAYKERNELS_CLUSTER", None)
         self.nodes = {}
         self._driver = None
+        self._head_cpus = cpus
         arguments = ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={self.folder}/ray"]
         arguments += [f"--ray-client-server-port={client_port}", *head.pop("arguments", ())]
+        self._head_options = {"arguments": arguments, **head}
         try:
-            self.head = self._start("head", cpus, arguments=arguments, **head)
+            self.start_head()
         except BaseException:
             self.close()
             raise
+
+    def start_head(self, **options):
+        """Start the head, or start it again at the same address after it was killed."""
+        if self._driver:
+            self._driver.close()
+            self._driver = None
+        self._head_options |= options
+        self.head = self._start("head", self._head_cpus, **self._head_options)
 
     def add_node(self, name, cpus=2, *, arguments=(), **options):
         """Options: gpus, memory, resources, labels, env, `python`, `prefix` (to run it under), `arguments`."""

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import getpass
-import socket
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -12,7 +10,7 @@ from msgspec.structs import replace
 from ... import logs
 from ...errors import AccessDenied, InvalidRequest, KernelDied, KernelNotFound, RayKernelsError
 from ...model import KernelInfo, Report, Request, State
-from ...net.connection import ConnectionLost
+from ...net.connection import ConnectionLost, whoami
 from ...net.retry import Backoff
 from ...net.rpc import Remote
 from ...net.tasks import Changes, TaskGroup, limited, outcome
@@ -176,7 +174,7 @@ class Follower:
         except RayKernelsError as error:
             self.on_gone(error)
         else:
-            self.link.open(request, ops.Owner(self.link.client, _whoami()))
+            self.link.open(request, ops.Owner(self.link.client, whoami()))
             await self._settle()
         self.check()
 
@@ -545,10 +543,3 @@ class Follower:
 
         if self._waking is None or self._waking.done():
             self._waking = self._tasks.spawn(wake())
-
-
-def _whoami() -> str:
-    try:
-        return f"{getpass.getuser()}@{socket.gethostname()}"
-    except (OSError, KeyError):
-        return socket.gethostname()

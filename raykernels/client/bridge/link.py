@@ -25,6 +25,8 @@ from ..discovery import relay
 from ..discovery.clusters import Endpoint
 
 PING_EVERY = 10
+LOOK_AFTER, LOOK_AT_LEAST = 10, 600
+"""When a link that is down first asks Ray whether the relay has moved, and the longest time between two askings."""
 
 
 class Listener(Protocol):
@@ -57,6 +59,7 @@ class Link:
         self._tasks = TaskGroup(listener.on_bug)
         self._request: Request | None = None
         self._task: asyncio.Task[None] | None = None
+        self._looking: asyncio.Task[None] | None = None
         self._caller = Caller()
         self.actor: str | None = None
         self.incarnation = self._bytes = self._plain_bytes = self._reconnects = 0
@@ -178,6 +181,8 @@ class Link:
                     return self._listener.on_gone(error)
                 self.down_since = self.down_since or self._loop.time()
                 self.problem = str(error)
+                if self.endpoint.ray and (self._looking is None or self._looking.done()):
+                    self._looking = self._tasks.spawn(self._look_for_relay())
                 backoff.longest = 0.5 if self._loop.time() < self.down_since + 30 else 5
                 await backoff.wait(error)
                 continue
@@ -196,6 +201,14 @@ class Link:
                 backoff.reset()
             else:  # the controller waits out a hand-over before it answers, so this is rare
                 await backoff.wait("its actor did not accept this client")
+
+    async def _look_for_relay(self) -> None:
+        """Asking Ray takes a process and seconds of CPU time, so it is done ever more seldom."""
+        pause = LOOK_AFTER
+        while not await self._changes.until(lambda: self.down_since is None, pause):
+            with logs.ignoring("ask Ray where the relay is", RayKernelsError):
+                await asyncio.to_thread(self.endpoint.look_again)
+            pause = min(3 * pause, LOOK_AT_LEAST)
 
     async def _dial(self) -> Connection:
         if self._connection and not self._connection.lost.done():

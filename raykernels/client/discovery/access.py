@@ -34,17 +34,18 @@ class Access(Struct, frozen=True, kw_only=True):
     """The namespace that the keys are bound to."""
     advice: str = ""
     """Advice that is shown to the user when the relay does not answer."""
+    state_dir: str | None = None
+    """The `state_dir` that the cluster's config names. A head that has lost its own disk is told it by `up`."""
 
     @classmethod
-    def of(cls, relay_endpoint: RelayEndpoint, ray: str) -> Access:
+    def of(cls, relay_endpoint: RelayEndpoint, ray: str, state_dir: str | None = None) -> Access:
         host = re.sub(r":\d+$", "", ray.split("://")[-1].partition("/")[0])
         relays = [relay_endpoint.advertised]
         # The head's own address may not be routed from here.
         if relay_endpoint.advertised == relay_endpoint.address and host:
             relays.append(f"{host}:{relay_endpoint.address.rpartition(':')[2]}")
-        return cls(
-            relays=tuple(dict.fromkeys(relays)), keys=relay_endpoint.keys, cluster=relay_endpoint.cluster, ray=ray
-        )
+        keys, cluster = relay_endpoint.keys, relay_endpoint.cluster
+        return cls(relays=tuple(dict.fromkeys(relays)), keys=keys, cluster=cluster, ray=ray, state_dir=state_dir)
 
 
 def check_relay(address: str) -> str:

@@ -20,6 +20,7 @@ import msgspec
 from ... import config, paths
 from ...cluster.bootstrap.orders import EMBEDDED_LABEL, QUIET, Order, Outcome
 from ...errors import ClusterUnreachable
+from ...net.connection import whoami
 from ...policy.versions import check_ray
 from ...wire.calls import decode, encode
 
@@ -195,7 +196,7 @@ class Embedded:
                 env=environment(QUIET),
                 start_new_session=True,
             )
-        pid = int(starter.communicate(encode(Order("", settings, warm=warm)))[0])
+        pid = int(starter.communicate(encode(Order("", settings, warm=warm, by=whoami())))[0])
         head = psutil.Process(pid)
 
         def has_exited() -> bool:

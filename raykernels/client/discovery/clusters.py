@@ -8,10 +8,14 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
 
 from ...cluster.bootstrap.orders import Order, Outcome
 from ...config import Config
 from ...errors import AccessDenied, ClusterUnreachable, InvalidRequest
+from ...net.connection import whoami
 from ...policy.versions import check_ray
 from ..terminal import say
 from . import access, booting
@@ -39,6 +43,13 @@ class Endpoint:
         self.access = self.fetch()
         if self.file:
             access.save(self.file, self.access)
+
+    def look_again(self) -> None:
+        """Ask Ray where the relay is now, without putting the service up. This blocks."""
+        if self.ray and self.access and not self.embedded:
+            outcome = booting.boot(Order(self.ray, only_find=True))
+            if outcome.relay_endpoint:
+                self.access = replace(_access(outcome, self.ray), state_dir=self.access.state_dir)
 
     @property
     def empty(self) -> bool:
@@ -111,7 +122,7 @@ def _named(cluster: object) -> Endpoint:
     if re.fullmatch(r"(ray://)?(\[[0-9a-fA-F:]+\]|[^:/\s]+):\d+", cluster):
         return _at(cluster)
     if cluster in access.saved_names() and (saved := access.load(file := access.named(cluster))):
-        fetch = _fetcher(saved.ray) if saved.ray else None
+        fetch = _fetcher(saved.ray, saved) if saved.ray else None
         return Endpoint(f"the saved cluster {cluster!r}", saved, fetch, saved.ray, file)
     known = f"Saved: {', '.join(names)}." if (names := access.saved_names()) else "None is saved."
     raise ClusterUnreachable(
@@ -132,16 +143,22 @@ def _dashboard_url(text: str) -> str:
 
 def _access(outcome: Outcome, address: str | None = None) -> Access:
     assert outcome.relay_endpoint
-    return Access.of(outcome.relay_endpoint, address or outcome.relay_endpoint.cluster)
+    state_dir = outcome.config.state_dir if outcome.config and address else None
+    return Access.of(outcome.relay_endpoint, address or outcome.relay_endpoint.cluster, state_dir)
 
 
-def _fetcher(address: str) -> Callable[[], Access]:
-    return lambda: _access(booting.boot(Order(address)), address)
+def _order(address: str, known: Access | None = None, **fields: Any) -> Order:
+    return Order(address, last_state_dir=known.state_dir if known else None, by=whoami(), **fields)
+
+
+def _fetcher(address: str, known: Access | None = None) -> Callable[[], Access]:
+    return lambda: _access(booting.boot(_order(address, known)), address)
 
 
 def _at(address: str) -> Endpoint:
     file = access.remembered(address)
-    return Endpoint(address, access.load(file), _fetcher(address), address, file)
+    known = access.load(file)
+    return Endpoint(address, known, _fetcher(address, known), address, file)
 
 
 def _embedded() -> Endpoint:
@@ -175,7 +192,10 @@ def up(endpoint: Endpoint, config: Config | None, *, save_as: str | None = None)
     if endpoint.embedded and endpoint.ray is None:
         outcome = Embedded().start(config, warm=True)
     else:
-        outcome = booting.boot(Order(_ray_of(endpoint), config, upgrade=True, warm=True), embedded=endpoint.embedded)
+        saved = access.load(file) if file and save_as else None
+        known = saved if saved and saved.ray == endpoint.ray else endpoint.access
+        order = _order(_ray_of(endpoint), None if endpoint.embedded else known, config=config, upgrade=True, warm=True)
+        outcome = booting.boot(order, embedded=endpoint.embedded)
     if endpoint.embedded:
         Embedded().remember(outcome, config)
     elif file:
@@ -183,10 +203,21 @@ def up(endpoint: Endpoint, config: Config | None, *, save_as: str | None = None)
     return outcome
 
 
-def down(endpoint: Endpoint, *, force: bool = False) -> Outcome:
+def rehearse(endpoint: Endpoint, config: Config | None) -> Outcome:
+    """Say what `up` would change, and change nothing."""
+    if endpoint.embedded and endpoint.ray is None:
+        return Outcome(notes=["The embedded cluster is not running, and would start."])
+    return booting.boot(Order(_ray_of(endpoint), config, dry_run=True), embedded=endpoint.embedded)
+
+
+def down(endpoint: Endpoint, *, force: bool = False, hibernate: bool = False) -> Outcome:
+    """Take the service down. With `hibernate` and no `force`, it stays up if a kernel has failed to be saved."""
     if endpoint.embedded and endpoint.ray is None:
         return Outcome(notes=["Nothing was running."])
-    outcome = booting.boot(Order(_ray_of(endpoint), down=True, force=force), embedded=endpoint.embedded)
+    order = _order(_ray_of(endpoint), down=True, force=force, hibernate=hibernate)
+    outcome = booting.boot(order, embedded=endpoint.embedded)
+    if not force and any(kernel.outcome == "failed" for kernel in outcome.kernels):
+        return outcome
     if endpoint.embedded:
         Embedded().wait_until_stopped()
     elif (default := access.load(file := access.named(access.DEFAULT))) and default.ray == endpoint.ray:

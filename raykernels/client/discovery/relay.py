@@ -10,6 +10,7 @@ from ... import logs
 from ...errors import AccessDenied, ClusterUnreachable, RayKernelsError
 from ...net.connection import Connection, ConnectionLost, CurveTransport, Transport
 from ...net.retry import Backoff
+from ...policy import advice
 from ...wire.calls import Op, R
 from .. import loop
 from .clusters import Endpoint
@@ -25,13 +26,12 @@ async def _open(transport: Transport, cluster: str) -> Connection:
     return connection
 
 
-async def _by_zmq(endpoint: Endpoint) -> Connection:
+async def _by_zmq(endpoint: Endpoint, *, any_head: bool = False) -> Connection:
     if (access := endpoint.access) is None:
         raise ConnectionLost(f"Nothing is known yet of the relay of {endpoint.title}.")
     addresses = [override] if (override := os.environ.get("RAYKERNELS_RELAY")) else access.relays
-    attempts = [
-        asyncio.ensure_future(_open(CurveTransport(address, access.keys), access.cluster)) for address in addresses
-    ]
+    cluster = "" if any_head else access.cluster
+    attempts = [asyncio.ensure_future(_open(CurveTransport(address, access.keys), cluster)) for address in addresses]
     winner, errors = None, []
     try:
         for attempt in asyncio.as_completed(attempts):
@@ -60,13 +60,25 @@ async def _by_actor_calls(address: str) -> Connection:
 
 
 async def dial(endpoint: Endpoint, *, mend: bool = True) -> Connection:
-    """With `mend`, ask Ray if what we know of the relay fails, and start the service if it is not there."""
+    """With `mend`, ask Ray if what we know of the relay fails, and start the service if it is not there.
+
+    Without it, a relay that has our keys will do even if Ray's address has changed, as it does with a new head.
+    """
+    try:
+        return await _dial(endpoint, mend)
+    except RayKernelsError as error:
+        if endpoint.access and endpoint.access.namespace:
+            raise type(error)(advice.for_user(str(error))) from None
+        raise
+
+
+async def _dial(endpoint: Endpoint, mend: bool) -> Connection:
     through_client = endpoint.ray if endpoint.ray and endpoint.ray.startswith("ray://") else None
     if through_client and endpoint.by_actor_calls:
         with logs.ignoring("reach the relay through Ray Client", ConnectionLost):
             return await _by_actor_calls(through_client)
     try:
-        return await _by_zmq(endpoint)
+        return await _by_zmq(endpoint, any_head=not mend)
     except (ConnectionLost, AccessDenied):
         if not mend:
             raise
@@ -81,6 +93,8 @@ async def dial(endpoint: Endpoint, *, mend: bool = True) -> Connection:
             endpoint.by_actor_calls = True
             return await _by_actor_calls(through_client)
         problem = f"{error} {endpoint.access.advice if endpoint.access else ''}".strip()
+        if endpoint.access and endpoint.access.namespace:
+            raise ClusterUnreachable(f"{problem} Check your network, or try again later. {advice.ASK}") from None
         raise ClusterUnreachable(
             f"{problem} Open that port of {endpoint.title}, or forward it and set RAYKERNELS_RELAY=host:port."
         ) from None

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from ...config import Config
 from ...wire.calls import Failure
+from ...wire.operating import Departure
 from ...wire.service import RelayEndpoint
 
 EMBEDDED_LABEL = "raykernels.io/embedded"
@@ -20,6 +21,12 @@ class Order(Struct, frozen=True):
     warm: bool = False
     down: bool = False
     force: bool = False
+    hibernate: bool = False
+    dry_run: bool = False
+    only_find: bool = False
+    """Say where the relay is if the service is up, and do not put it up."""
+    last_state_dir: str | None = None
+    by: str = ""
 
 
 class Outcome(Struct, frozen=True, rename={"relay_endpoint": "door"}):
@@ -27,3 +34,7 @@ class Outcome(Struct, frozen=True, rename={"relay_endpoint": "door"}):
     config: Config | None = None
     notes: list[str] = []
     failure: Failure | None = None
+    changes: list[str] = []
+    """Each setting that the order's config changes."""
+    effects: list[str] = []
+    kernels: list[Departure] = []

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import logging
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from msgspec.structs import replace
+import ray
 
-from ...errors import RayKernelsError
+from ... import logs
+from ...errors import InvalidRequest, RayKernelsError
 from ...wire.calls import Call, Failure, decode, encode
 from ...wire.service import Principal, WhereIsRelay
 from .. import actors, service
@@ -28,9 +30,10 @@ class Controller(actors.Served):
 
     async def _start(self) -> Server:
         # Ray imports this module in every process that holds a handle to us, as each kernel actor does.
+        from .. import state_dir
         from ..backend import Backend
         from ..doctor.probe import Doctor
-        from ..store import Store, claim_state_dir
+        from ..store import Store
         from .idleness import Idleness
         from .kernels import Kernels
         from .metrics import Metrics
@@ -39,13 +42,16 @@ class Controller(actors.Served):
         settings = service.settings()
         assert settings
         if settings.state_dir is None:
-            settings = replace(settings, state_dir=str(claim_state_dir(settings.config)))
+            settings = state_dir.settle(settings, ray.get_runtime_context().gcs_address.rpartition(":")[2])
             service.set_settings(settings)
+        else:  # this may be a new head
+            with logs.ignoring("mark state_dir as in use", InvalidRequest, level=logging.WARNING):
+                state_dir.claim([Path(settings.state_dir)])
         kernels = Kernels(Backend(), settings.config, self._build, Store(settings.state_dir or ""), Metrics())
         server = Server(kernels)
         try:
             kernels.tasks.spawn(service.keep_alive(actors.RELAY, self._build))
-            await server.start()
+            await server.start(settings.by)
             relay = await kernels.backend.relay.call(WhereIsRelay(actor=True))
         except BaseException:
             server.close()
@@ -55,7 +61,7 @@ class Controller(actors.Served):
                 lambda: kernels.config, lambda: kernels.placer.autoscaling, lambda: relay.address, kernels.check_state
             )
         )
-        server.add(Idleness(server.housekeeper))
+        server.add(Idleness(kernels))
         return server
 
     async def call(self, call: bytes, principal: bytes) -> bytes:

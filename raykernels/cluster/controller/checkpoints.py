@@ -68,6 +68,7 @@ class Kernels(Protocol):
     entries: dict[str, kernel_entry.Entry]
 
     def living(self) -> list[kernel_entry.Entry]: ...
+    def config_for(self, record: Record) -> Config: ...
     def remove_local_copy(self, record: Record) -> None: ...
 
 
@@ -92,13 +93,25 @@ class Checkpoints:
                 self._problems[file.stem] = f"The list of checkpoints {file} is damaged ({error})."
                 log.warning("%s", self._problems[file.stem])
 
-    def _is_confined(self, request: Request) -> bool:
-        config = self._kernels.config
+    def _is_confined(self, record: Record) -> bool:
+        request, config = record.request, self._kernels.config_for(record)
         has_ray = request.profile in config.profiles and profile_of(request, config).ray
         return request.isolation in ("sandbox", "node") and not has_ray
 
     def _of_namespace(self, namespace: str) -> list[Catalog]:
         return [catalog for catalog in self._catalogs.values() if catalog.namespace == namespace]
+
+    def size_of(self, namespace: str | None) -> int:
+        """The bytes that one namespace has stored, or that all have."""
+        return sum(catalog.size for catalog in self._catalogs.values() if namespace in (None, catalog.namespace))
+
+    def count_of(self, namespace: str) -> int:
+        return sum(len(catalog.entries) for catalog in self._of_namespace(namespace))
+
+    def newest(self, record: Record) -> Entry | None:
+        """The stored checkpoint that a recovery of this kernel would use."""
+        entries = self._catalogs[record.id].entries if record.id in self._catalogs else []
+        return next((entry for entry in retention.newest_first(entries) if entry.lineage == record.lineage), None)
 
     def _store(self, catalog: Catalog) -> ChunkStore:
         return open_store(catalog.store or str(self._folder))
@@ -132,7 +145,7 @@ class Checkpoints:
                 raise InvalidRequest("The kernel has been closed.")
             if (catalog := self._catalogs.get(entry.kernel)) is None:
                 place = self._kernels.config.checkpoints.store
-                catalog = Catalog(entry.kernel, record.info.namespace, self._is_confined(record.request), place)
+                catalog = Catalog(entry.kernel, record.info.namespace, self._is_confined(record), place)
                 await self._save(catalog)
             try:
                 missing = await self._take(catalog, replace(entry, store=catalog.store), record.request)
@@ -217,7 +230,7 @@ class Checkpoints:
                 if other.record.info.namespace == namespace and name.startswith(f"{other.id[:6]}-"):
                     await self._ask_actor(other.id, ops.PublishCheckpoint(name), record.request.timeout)
         catalog, entry = self._require(namespace, name)
-        if catalog.is_confined != self._is_confined(record.request):
+        if catalog.is_confined != self._is_confined(record):
             made, other_side = ("in", "without") if catalog.is_confined else ("outside", "with")
             raise AccessDenied(
                 f"The checkpoint {name!r} was made {made} a sandbox, and a kernel {other_side} one cannot load it. "
@@ -295,6 +308,15 @@ class Checkpoints:
         ]
 
     # Their end.
+
+    async def delete_all_of(self, namespace: str) -> None:
+        """Delete the checkpoints of a namespace whose kernels have ended, and how those were launched."""
+        for kernel in [catalog.kernel for catalog in self._of_namespace(namespace)]:
+            self._offered.pop(kernel, None)
+            if catalog := self._catalogs.get(kernel):
+                await self._drop(kernel, {entry.id for entry in catalog.entries})
+            for failure in self._kernels.store.replace({f"checkpoints/{kernel}.launch": None}).values():
+                raise InvalidRequest(failure)
 
     async def _drop(self, kernel: str, ids: set[str]) -> None:
         async with self._locks[kernel]:

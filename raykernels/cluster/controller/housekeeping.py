@@ -1,37 +1,36 @@
-"""The controller's periodic work, which no kernel asks for, and its answers to the operator."""
+"""The controller's periodic work, which no kernel asks for."""
 
 from __future__ import annotations
 
 import asyncio
 import itertools
 import logging
+import math
+import shutil
 import time
 from collections import deque
 
-from ...errors import InvalidRequest, RayKernelsError, StateLoss
-from ...model import State
+from ... import logs
+from ...errors import RayKernelsError
 from ...net.rpc import handler
 from ...policy import capacity, reasons
 from ...policy.lifecycle import ControllerPhase as Phase
 from ...units import format_duration
 from ...wire import service as ops
-from ...wire.service import End
 from ..handles import HELD_BY
+from .drains import Drains
 from .entry import Entry
 from .environments import environment_of
 from .kernels import Kernels
-from .moves import Moves
 from .requests import POLL
 
 log = logging.getLogger(__name__)
 
 
 class Housekeeper:
-    def __init__(self, kernels: Kernels, moves: Moves) -> None:
-        self._kernels, self._moves = kernels, moves
+    def __init__(self, kernels: Kernels, drains: Drains) -> None:
+        self._kernels, self._drains = kernels, drains
         self._used_at = time.time()
-        self._evacuate_at: dict[str, float] = {}
-        self._closed = False
         self._actors_seen: deque[frozenset[str]] = deque(maxlen=3)
 
     async def run(self) -> None:
@@ -43,15 +42,36 @@ class Housekeeper:
                 self.tend_pool()
                 for entry in kernels.living():
                     self._tend(entry, time.time())
-                kernels.metrics.survey(list(kernels.registry.living.values()), kernels.placer.capacity)
+                self._drains.tend()
+                if turn % 3 == 0:
+                    kernels.metrics.survey(list(kernels.registry.living.values()), kernels.placer.capacity)
                 if turn % 3600 == 0:
-                    await asyncio.to_thread(kernels.store.sweep)
+                    await asyncio.to_thread(self._expire)
                 if turn % 4 == 0:
                     await asyncio.to_thread(self._sweep_after_actors, always=turn % 60 == 0)
                 if turn % 30 == 0:
                     await self._sweep_snapshots()
             except Exception:
                 log.exception("Housekeeping failed, and will be tried again")
+
+    async def keep_counting(self) -> None:
+        """Write the usage every few seconds, and ask the kernels for theirs every minute."""
+        kernels = self._kernels
+        for turn in itertools.count(1):
+            await asyncio.sleep(10)
+            await (kernels.count_usage() if turn % 6 == 0 else kernels.accounts.flush())
+            kernels.audit.count_omitted()
+            free = 0
+            with logs.ignoring("measure the disk of state_dir", OSError):
+                free = shutil.disk_usage(kernels.store.folder).free
+            kernels.metrics.note_state_dir(free, is_failing=bool(kernels.write_problems()))
+
+    def _expire(self) -> None:
+        kernels = self._kernels
+        kernels.store.sweep()
+        kernels.audit.expire(kernels.config.audit.keep)
+        with logs.ignoring("delete old usage", RayKernelsError):
+            kernels.accounts.table.expire(kernels.config.usage.keep)
 
     def _sweep_after_actors(self, *, always: bool) -> None:
         """Remove what dead actors have left. Ray frees an actor's groups, but not one that it asked for as it died.
@@ -86,7 +106,7 @@ class Housekeeper:
             for node in nodes
             if node.held
         }
-        if not self._closed:
+        if kernels.closed_until != math.inf:
             kernels.pool.tend(warm, in_use)
 
     def _tend(self, entry: Entry, now: float) -> None:
@@ -94,34 +114,13 @@ class Housekeeper:
         if entry.phase != Phase.HIBERNATED or (record.owner and now < entry.owner_heard_at + 2 * POLL):
             self._used_at = now
         if entry.actor:
-            node = kernels.placer.capacity.nodes.get(record.info.node_id or "")
-            must_leave = node and node.draining and record.request.isolation != "node"
-            if must_leave and now > self._evacuate_at.get(entry.id, 0):
-                self._evacuate_at[entry.id] = float("inf")
-                kernels.tasks.spawn(self._evacuate(entry))
-        elif record.owner and now > entry.owner_heard_at + record.request.grace + 1:
+            return
+        if record.owner and now > entry.owner_heard_at + record.request.grace + 1:
             kernels.mark_dead(entry, reasons.silent_owner(record.request.grace))
         elif entry.phase == Phase.HIBERNATED and now > record.since + config.hibernation.keep:
             kernels.mark_dead(entry, f"it was hibernated for {format_duration(config.hibernation.keep)}, and expired")
         elif config.max_lifetime and now > record.info.created + config.max_lifetime:
             kernels.mark_dead(entry, reasons.too_old(config.max_lifetime))
-
-    async def _evacuate(self, entry: Entry) -> None:
-        """Hibernate a kernel whose node is being drained. That needs no room elsewhere until its next cell."""
-        try:
-            await self._moves.hibernate(entry, force=self._kernels.config.hibernation.force, if_idle=True)
-            self._kernels.changed(entry, "Left its node, which is being drained.")
-            del self._evacuate_at[entry.id]
-        except RayKernelsError as error:
-            log.info("The kernel %s cannot leave its drained node yet: %s", entry.id, error)
-            self._evacuate_at[entry.id] = time.time() + (60 if isinstance(error, StateLoss) else 1)
-
-    @handler
-    async def configure(self, op: ops.Configure) -> None:
-        log.info("The config is replaced, as the operator asked.")
-        self._kernels.backend.save_config(op.config)
-        self._kernels.config = op.config
-        await asyncio.gather(self._kernels.pool.reconfigure(), *map(self._kernels.update_actor, self._kernels.living()))
 
     @handler
     async def warm(self, op: ops.Warm) -> None:
@@ -134,14 +133,3 @@ class Housekeeper:
         awake = any(entry.phase != Phase.HIBERNATED for entry in self._kernels.living())
         self._used_at = time.time() if awake else max(self._used_at, self._kernels.admitted_at)
         return time.time() - self._used_at
-
-    @handler
-    async def shut_down(self, op: ops.ShutDown) -> None:
-        kernels = self._kernels
-        awake = [entry for entry in kernels.living() if entry.phase != Phase.HIBERNATED]
-        busy = [info for info in await asyncio.gather(*map(kernels.describe, awake)) if info.state == State.busy]
-        if busy and not op.force:
-            names = ", ".join(f"{info.namespace}/{info.name}" for info in busy)
-            raise InvalidRequest(f"These kernels are busy: {names}. Wait for them, or use --force.")
-        self._closed = True
-        await asyncio.gather(*(kernels.end(entry, End("the service was taken down")) for entry in awake))

@@ -18,6 +18,7 @@ from ...errors import InvalidRequest, KernelDied, RayKernelsError
 from ...model import KernelInfo, Request, State
 from ...net.rpc import ActorDied
 from ...net.tasks import TaskGroup, limited
+from ...policy import causes
 from ...policy.capacity import Node
 from ...policy.lifecycle import ControllerPhase as Phase
 from ...policy.registry import Record, Registry
@@ -26,13 +27,16 @@ from ...wire.calls import Op
 from ...wire.checkpoints import PublishCheckpoint, RemoveLocalCopy
 from ...wire.health import Check
 from ...wire.service import Assignment, DropActor, End, Inspect, Park, Status, Update
+from ..audit import Audit
 from ..handles import Handle
 from ..store import Store
+from .accounts import Accounts
 from .checkpoints import Checkpoints
 from .entry import Entry
 from .placer import Assigned, Placer
 from .pool import Pool
 from .records import Records
+from .usage_table import UsageTable
 
 if TYPE_CHECKING:
     from ..backend import Backend
@@ -57,7 +61,11 @@ class Kernels:
         self.pool = Pool(backend, lambda: self.config, build, store, self.tasks)
         self.placer = Placer(backend, lambda: self.config, self.pool, self.on_node, self._park, self.tasks)
         self.checkpoints = Checkpoints(self)
+        self.accounts = Accounts(UsageTable(store.folder), metrics)
+        self.audit = Audit(store.folder)
         self.admitted_at = 0.0
+        self.closed_until = 0.0
+        """Until this time no kernel starts or wakes, since the service is about to stop."""
         self._attempts = itertools.count(1)
 
     def living(self) -> list[Entry]:
@@ -65,7 +73,31 @@ class Kernels:
 
     async def check_state(self) -> Check | None:
         """The doctor's verdict on what is stored."""
-        return self.records.check(self.registry.records, await self.checkpoints.damage())
+        others = [*filter(None, [self.accounts.problem, self.audit.problem]), *await self.checkpoints.damage()]
+        return self.records.check(self.registry.records, others)
+
+    def write_problems(self) -> list[str]:
+        return list(filter(None, [self.records.write_problem, self.accounts.problem, self.audit.problem]))
+
+    def check_open(self) -> None:
+        if time.time() < self.closed_until:
+            raise InvalidRequest("The service is being taken down. Try again when its operator has put it back up.")
+
+    def config_for(self, record: Record) -> Config:
+        """The config as this kernel has it, with its profile even if that has since been removed."""
+        if record.profile is None or record.request.profile is None:
+            return self.config
+        return replace(self.config, profiles={**self.config.profiles, record.request.profile: record.profile})
+
+    def follow_profile(self, entry: Entry, old: Config) -> None:
+        """Let the kernel keep a profile that the config had and has no more, until one of that name is back."""
+        record, name = entry.record, entry.record.request.profile or ""
+        if name in old.profiles and name not in self.config.profiles:
+            record.profile = old.profiles[name]
+            self.changed(entry, f"Its profile, {name}, was removed from the config. It keeps that until it ends.")
+        elif record.profile and name in self.config.profiles:
+            record.profile = None
+            self.changed(entry)
 
     def changed(self, entry: Entry, *story: str) -> None:
         """Add sentences to what `raykernels explain` shows, save the record, and wake whoever waits on the entry."""
@@ -106,13 +138,24 @@ class Kernels:
         record = entry.record
         info = replace(record.info, reason=None)
         return Assignment(
-            info, record.request, self.config, record.owner, record.incarnation, record.group, record.lineage
+            info,
+            record.request,
+            self.config_for(record),
+            record.owner,
+            record.incarnation,
+            record.group,
+            record.lineage,
         )
 
     async def update_actor(self, entry: Entry) -> None:
         if entry.actor:
             with logs.ignoring(f"update the actor of the kernel {entry.id}", ActorDied):
                 await entry.actor.call(Update(self._assignment(entry)))
+
+    async def tell(self, entry: Entry, op: Op[None]) -> None:
+        """Send the kernel's actor something that it can do without, as one of an older release must."""
+        with logs.ignoring(f"send {op.wire_name} to the kernel {entry.id}", RayKernelsError):
+            await self._ask(entry, op)
 
     async def _ask(self, entry: Entry, op: Op[Any]) -> Status | None:
         """The answer of the kernel's actor, or None if it has none, gives none in time, or is no longer its actor."""
@@ -133,6 +176,17 @@ class Kernels:
             self.observe(entry, status)
         return status is not None
 
+    async def count_usage(self, namespace: str | None = None) -> None:
+        """Ask the kernels what they have used, and write that. They report it by themselves only when they change."""
+
+        async def count(entry: Entry) -> None:
+            with logs.ignoring(f"ask the kernel {entry.id} what it has used", RayKernelsError):
+                if (status := await self._ask(entry, Inspect())) and entry.phase == Phase.RUNNING:
+                    self.accounts.observe(status)
+
+        await asyncio.gather(*(count(e) for e in self.living() if namespace in (None, e.record.info.namespace)))
+        await self.accounts.flush()
+
     async def on_node(self, node: Node) -> list[KernelInfo]:
         return await asyncio.gather(*(self.describe(self.entries[key]) for key in node.held if key in self.entries))
 
@@ -149,6 +203,7 @@ class Kernels:
                 entry.record.update(files_left=info.files_left)
                 self.changed(entry)
             return
+        self.accounts.observe(status)
         if info.state == State.dead:
             entry.record.update(files_left=info.files_left)
             self.changed(entry, *story)
@@ -167,6 +222,7 @@ class Kernels:
 
     def admit(self, record: Record) -> None:
         """Start a new kernel, or a new incarnation of a dead one."""
+        self.check_open()
         record.tell(time.time(), asked := f"Asked for {format_resources(record.request.resources)}.")
         last = self.entries.get(record.id)
         entry = self.add(record, Phase.PENDING, self.config.quota(record.request))
@@ -177,6 +233,7 @@ class Kernels:
             starting.add_done_callback(lambda _: actor.kill())
 
     async def _start(self, entry: Entry, last: Entry | None) -> None:
+        config = self.config
         try:
             async with self.assigned(entry, entry.record.request, restoring=False) as assigned:
                 if last and last.actor and last.record.info.node_id != assigned.choice.node.id:
@@ -190,8 +247,8 @@ class Kernels:
             self.mark_dead(entry, str(known).rstrip("."))
             raise
         entry.lifecycle.enter(Phase.RUNNING, "an actor holds its resources")
-        self.metrics.starts.inc()
-        if entry.record.request != assigned.request:  # it was detached while the actor was being claimed
+        self.accounts.note_start(entry.record.info)
+        if entry.record.request != assigned.request or self.config is not config:  # either changed while it waited
             await self.update_actor(entry)
 
     @contextlib.asynccontextmanager
@@ -210,8 +267,12 @@ class Kernels:
         key = f"{entry.id}-{next(self._attempts)}"
         assignment = replace(self._assignment(entry), request=request)
         home = entry.record.local_copy[0] if entry.record.local_copy and not entry.actor else None
-        assigned = await self.placer.assign(key, assignment, say, restoring=restoring, home=home)
-        self.metrics.waits.observe(assigned.waited)
+        began, waited = time.time(), None
+        try:
+            assigned = await self.placer.assign(key, assignment, say, restoring=restoring, home=home)
+            waited = assigned.waited
+        finally:  # a wait that was given up counts too
+            self.accounts.note_wait(entry.record.info, time.time() - began if waited is None else waited)
         try:
             yield assigned
         finally:
@@ -241,7 +302,8 @@ class Kernels:
         async def remove(node_id: str, scratch: str) -> None:
             await self.pool.ask_template(node_id, RemoveLocalCopy(scratch, record.id, node_id))
 
-        if record.local_copy and record.local_copy[0] in self.placer.capacity.nodes:
+        node = self.placer.capacity.nodes.get(record.local_copy[0]) if record.local_copy else None
+        if record.local_copy and node and not node.draining:  # Ray starts nothing on a node that it drains
             self.tasks.spawn(remove(*record.local_copy))
         record.local_copy = None
 
@@ -274,6 +336,7 @@ class Kernels:
     def release(self, entry: Entry) -> None:
         """Stop counting what the kernel's actor holds."""
         record = entry.record
+        self.accounts.close(entry.id)
         if entry.actor:
             self.placer.queue.running[record.info.namespace] -= 1
             self.placer.account(record.info.node_id, record.id, None)
@@ -286,6 +349,7 @@ class Kernels:
         entry.actor = None
         entry.owner_heard_at = time.time()
         entry.record.hibernate(sleeping.behind, sleeping.lost, sleeping.snapshot, sleeping.since)
+        entry.record.notice = sleeping.notice
         self.enter(entry, Phase.HIBERNATED, "its snapshot and its record are stored")
         self.changed(entry, story)
 
@@ -294,14 +358,26 @@ class Kernels:
             return
         entry.tasks.cancel()
         self.release(entry)
+        self.count_end(entry.record, reason)
         for forgotten in self.registry.mark_dead(entry.record, reason, time.time()):
             self.records.forget(forgotten.id)
             del self.entries[forgotten.id]
         entry.lifecycle.enter(Phase.DEAD, reason)
         self.records.drop_snapshot(entry.id)
-        self.metrics.deaths.inc()
         self.tasks.spawn(self.checkpoints.tend(entry.id))
         self.changed(entry)
+
+    def count_end(self, record: Record, reason: str) -> None:
+        had_started = record.state not in (State.pending, State.starting)
+        cause = causes.cause_of(reason, was_closed=record.is_closed, had_started=had_started)
+        self.accounts.note_end(record.info, cause)
+
+    def forget(self, entry: Entry) -> None:
+        """Delete a dead kernel's record and its outputs."""
+        if self.entries.get(entry.id) is entry and entry.phase == Phase.DEAD:
+            self.registry.forget(entry.record)
+            self.records.forget(entry.id)
+            del self.entries[entry.id]
 
     async def end(self, entry: Entry, op: End) -> None:
         """End a kernel. A dead one's actor, which may be waiting for absent clients, is told to stop waiting."""

@@ -57,8 +57,9 @@ class Moves:
     def __init__(self, kernels: Kernels) -> None:
         self._kernels = kernels
 
-    async def hibernate(self, entry: Entry, *, force: bool, if_idle: bool = False) -> Report:
-        return await entry.run(self._hibernate(entry, force, if_idle))
+    async def hibernate(self, entry: Entry, *, force: bool, if_idle: bool = False, cause: str | None = None) -> Report:
+        """`cause` is given if an operator needs the kernel gone. It is a sentence that its user gets when it wakes."""
+        return await entry.run(self._hibernate(entry, force, if_idle, cause))
 
     def begin_waking(self, entry: Entry) -> asyncio.Task[None]:
         if entry.waking is None or entry.waking.done():
@@ -114,21 +115,22 @@ class Moves:
         finally:
             actor.kill()
 
-    async def _hibernate(self, entry: Entry, force: bool, if_idle: bool) -> Report:
+    async def _hibernate(self, entry: Entry, force: bool, if_idle: bool, cause: str | None) -> Report:
         kernels = self._kernels
         await entry.changes.until(lambda: entry.phase in _AT_REST)
         if entry.phase == Phase.HIBERNATED:
             return Report()
-        async with self._changing(entry, Phase.HIBERNATING, "it is idle" if if_idle else "a client asked") as actor:
+        why = cause or ("it is idle" if if_idle else "a client asked")
+        async with self._changing(entry, Phase.HIBERNATING, why) as actor:
             assert actor
-            report = await self._freeze(entry, actor, Freeze(force, if_idle))
+            report = await self._freeze(entry, actor, Freeze(force, if_idle, for_operator=bool(cause)))
             kernels.enter(entry, Phase.HANDING_OVER, "its variables are stored")
             behind = await actor.call(HandOver(if_idle))
             lost = reasons.shortfalls(report.skipped, report.doubts)
-            sleeping = replace(entry.record)
+            sleeping = replace(entry.record, notice=cause)
             sleeping.hibernate(behind, lost.strip() or None, kernels.records.snapshot_sizes(entry.id), time.time())
             await self._write_ahead(sleeping)
-            story = f"Hibernated: {format_size(report.size)} saved.{lost}"
+            story = f"{cause or ''} Hibernated: {format_size(report.size)} saved.{lost}".lstrip()
             kernels.mark_hibernated(entry, sleeping, story)
         await self._retire(actor)
         return report
@@ -140,18 +142,24 @@ class Moves:
             return
         try:
             async with self._changing(entry, Phase.WAKING, "a client needs it"):
+                kernels.check_open()
                 if damage := kernels.records.snapshot_damage(record).get("variables"):
                     raise RayKernelsError(
                         f"Its saved variables are damaged: {damage}. Put that file back from a backup, or restart "
                         "the kernel to go on without them."
                     )
                 kernels.registry.charge(record, record.request.resources, kernels.config.quota(record.request))
-                async with kernels.assigned(entry, record.request, restoring=True) as assigned:
+                assigning = kernels.assigned(
+                    entry, record.request, restoring=True, on_wait=lambda _: kernels.check_open()
+                )
+                async with assigning as assigned:
                     loaded = await self._restore(assigned, Load(is_waking=True))
                     # Release 0.1 stored a clause here, and not a sentence.
                     lost = f" {record.lost[0].upper()}{record.lost[1:].rstrip('.')}." if record.lost else ""
                     failed = reasons.not_loaded(loaded.skipped, loaded.doubts)
-                    notice = f"The kernel woke on {assigned.choice.node.host}.{lost}{failed}"
+                    cause = f" {record.notice}" if record.notice else ""
+                    notice = f"The kernel woke on {assigned.choice.node.host}.{cause}{lost}{failed}"
+                    kernels.check_open()
                     kernels.enter(entry, Phase.HANDING_OVER, "its variables are loaded")
                     await self._switch(entry, assigned, notice, f"Woke.{failed}", good=not lost and not failed)
         except RayKernelsError as error:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 import msgspec
 
+from ...config import decode_value, encode_value
 from ...errors import InvalidRequest
 from ...model import State
 from ...net.retry import Backoff
@@ -33,7 +34,7 @@ class Records:
         """What each file should hold, or None if it should be deleted."""
         self._writing = asyncio.Lock()
         self._queued = asyncio.Event()
-        self._write_problem: str | None = None
+        self.write_problem: str | None = None
         self.damaged: dict[str, str] = {}
         """For each kernel whose record could not be read, what is wrong with it."""
         tasks.spawn(self._keep_writing())
@@ -45,14 +46,14 @@ class Records:
             *self._store.folder.glob("records/*.json"),
         ]:
             try:
-                records[file.stem] = msgspec.json.decode(file.read_bytes(), type=Record)
+                records[file.stem] = msgspec.json.decode(file.read_bytes(), type=Record, dec_hook=decode_value)
             except (OSError, ValueError) as error:
                 self.damaged[file.stem] = f"The record {file} is damaged ({error})."
                 log.warning("%s", self.damaged[file.stem])
         return records
 
     def save(self, record: Record) -> None:
-        data = msgspec.json.encode(record)
+        data = msgspec.json.encode(record, enc_hook=encode_value)
         self._queue(f"records/{record.id}.json", data)
         self._queue(f"snapshots/{record.id}.record", data if record.state == State.hibernated else None)
 
@@ -81,10 +82,10 @@ class Records:
                 if name not in failures and self._unwritten[name] is data:
                     del self._unwritten[name]
             if failures:
-                self._write_problem = next(iter(failures.values()))
-                raise InvalidRequest(self._write_problem)
+                self.write_problem = next(iter(failures.values()))
+                raise InvalidRequest(self.write_problem)
             if not self._unwritten:
-                self._write_problem = None
+                self.write_problem = None
 
     async def _keep_writing(self) -> None:
         backoff = Backoff("write the kernels' records", 0.1, 2)
@@ -106,10 +107,9 @@ class Records:
             if found.get(part) != size
         }
 
-    def check(self, records: Mapping[str, Record], of_checkpoints: list[str]) -> Check | None:
+    def check(self, records: Mapping[str, Record], others: list[str]) -> Check | None:
         """The doctor's verdict on `state_dir`, if anything is or was wrong there."""
-        failures = [self._write_problem] if self._write_problem else []
-        failures += of_checkpoints
+        failures = [*filter(None, [self.write_problem]), *others]
         failures += [damage for kernel, damage in self.damaged.items() if kernel not in records]
         for record in records.values():
             if record.state == State.hibernated and (damage := self.snapshot_damage(record)):

@@ -12,13 +12,16 @@ from ... import logs
 from ...config import Quota
 from ...model import State
 from ...net.rpc import ActorDied
+from ...policy import reasons
 from ...policy.lifecycle import ControllerPhase as Phase
 from ...policy.registry import Record
-from ...wire.service import Inspect, Status
+from ...wire.calls import ProtocolError
+from ...wire.service import DropActor, Inspect, Status
 from ..handles import Handle
 from .kernels import Kernels
 from .moves import take_over
 from .placer import GROUP_PREFIX
+from .records import SNAPSHOT_PARTS
 
 log = logging.getLogger(__name__)
 
@@ -80,6 +83,7 @@ def reconcile(record: Record | None, actor: str, status: Status) -> Record | Non
         actor=actor,
         group=assignment.group,
         story=record.story if record else [],
+        profile=record.profile if record else None,
         lineage=status.lineage,
         local_copy=(status.info.node_id or "", status.info.scratch or ""),
     )
@@ -101,13 +105,41 @@ def _why_dead(kernels: Kernels, record: Record, actor: Handle | None, status: St
     return None
 
 
+def _salvage(kernels: Kernels, record: Record) -> None:
+    """Make a hibernated kernel of one whose node went with the head, so that it wakes from its last checkpoint.
+
+    This is for a detached kernel. One that has an owner is revived by that owner, who first has to hear of its death.
+    """
+    from ...node.supervisor.handover import snapshot_of  # it is large, and seldom needed here
+
+    store = kernels.store
+    if (entry := kernels.checkpoints.newest(record)) is None:
+        return
+    with logs.ignoring(f"bring the kernel {record.id} back from its checkpoint", OSError, ProtocolError):
+        launch = store.blob(f"checkpoints/{record.id}.launch").read_bytes()
+        parts = snapshot_of(entry, launch, record.info.scratch or "")
+        if not store.replace({f"snapshots/{record.id}.{part}": parts.get(part) for part in SNAPSHOT_PARTS}):
+            kernels.accounts.note_end(record.info, "node_lost")
+            lost = reasons.salvaged(entry.checkpoint)
+            record.hibernate([], lost, kernels.records.snapshot_sizes(record.id), time.time())
+            record.notice = None
+            record.tell(time.time(), lost)
+
+
 def _add(kernels: Kernels, record: Record, actor: Handle | None, status: Status | None) -> None:
     if record.state == State.pending:
         return kernels.records.forget(record.id)  # its client asks again
     if damage := kernels.records.damaged.get(record.id):
         record.tell(time.time(), f"{damage} It was rebuilt.")
+    if record.actor and not actor:  # or its clients would wait on it until the relay finds it silent
+        kernels.tasks.spawn(kernels.backend.relay.call(DropActor(record.actor)))
+    had_actor = record.state not in (State.dead, State.hibernated)
+    is_node_lost = had_actor and not actor and record.info.node_id not in kernels.placer.capacity.nodes
+    if is_node_lost and record.owner is None and not record.is_closed:
+        _salvage(kernels, record)
     if record.state != State.dead and (reason := _why_dead(kernels, record, actor, status)):
         log.info("The kernel %s is dead: %s", record.id, reason)
+        kernels.count_end(record, reason)
         record.die(reason, time.time())
     phase = {State.dead: Phase.DEAD, State.hibernated: Phase.HIBERNATED}.get(record.state, Phase.RECOVERING)
     entry = kernels.add(record, phase, Quota())

@@ -38,6 +38,8 @@ class Reports:
         actor, node = entry.actor, placer.capacity.nodes.get(record.info.node_id or "")
         if node is None or entry.phase == Phase.DEAD:
             return Room(False, reason="The kernel is leaving its node.")
+        if node.draining:
+            return Room(False, reason="This kernel's node is being drained, and the kernel is about to leave it.")
         if not shortfall(record.request.resources, node.held.get(record.id, {})):
             await self._kernels.refresh(entry)  # we count more for it than it has
         want = shortfall(record.request.resources, node.held.get(record.id, {}))
@@ -54,8 +56,9 @@ class Reports:
 
     @handler
     async def check_resize(self, op: ops.CheckResize) -> None:
-        old = self._kernels.entries[op.id].record.request
-        request = resized(old, op.resources, op.label_selector, old.grant, self._kernels.config)
+        record = self._kernels.entries[op.id].record
+        old = record.request
+        request = resized(old, op.resources, op.label_selector, old.grant, self._kernels.config_for(record))
         await self._kernels.placer.check_feasible(request)
 
     @handler

@@ -58,8 +58,14 @@ class Requests:
         if entry is None and (damage := self._kernels.records.damaged.get(kernel)):
             raise KernelDied(f"The cluster has lost track of the kernel. {damage} Start another.")
         if entry is None or principal.namespace not in (None, entry.record.info.namespace):
+            if entry:
+                self._audit("refused", entry, principal, message="The kernel is in another namespace.")
             raise KernelNotFound(f"The cluster knows no kernel {kernel[:64]!r}. It may have been restarted since.")
         return entry
+
+    def _audit(self, event: str, entry: Entry, principal: Principal, **details: object) -> None:
+        info = entry.record.info
+        self._kernels.audit.record(event, principal, info.namespace, kernel=info.name, id=info.id, **details)
 
     @handler
     async def connect(self, op: Connect, principal: Principal) -> Connected:
@@ -69,6 +75,10 @@ class Requests:
         record, timeout = entry.record, float(POLL)
         if principal.grant:
             await self._let_in(entry, principal.grant)
+        if op.client[:64] not in entry.visitors:
+            entry.visitors.append(op.client[:64])
+            if op.client != record.owner:
+                self._audit("kernel.entered", entry, principal)
         if record.owner == op.client:
             entry.owner_heard_at = time.time()
             timeout = min(timeout, max(0.1, record.request.grace / 3))
@@ -101,9 +111,12 @@ class Requests:
         last = entries.get(op.id)
         if last is None or (last.phase == Phase.DEAD and last.record.incarnation < op.incarnation):
             self._create(op, request, last.record if last else None, principal)
+            entries[op.id].visitors.append(op.client[:64])
+            self._audit("kernel.started", entries[op.id], principal, profile=entries[op.id].record.info.profile)
 
     async def _let_in(self, entry: Entry, grant: Grant) -> None:
-        credentials.check_entry(entry.record.request, grant, self._kernels.config)
+        if not (entry.record.profile and entry.record.request.grant):  # a removed profile is nobody's any more
+            credentials.check_entry(entry.record.request, grant, self._kernels.config_for(entry.record))
         if entry.record.request.grant is None:  # from now on that user's code runs in it, and may ask about itself
             await self._kernels.amend(entry, grant=grant)
 
@@ -208,6 +221,8 @@ class Requests:
             if len(self._stopped) > MAX_STOPPED:
                 del self._stopped[next(iter(self._stopped))]
         entry = self._entry(op.id, principal)
+        if entry.phase != Phase.DEAD:
+            self._audit("kernel.stopped", entry, principal, owner=entry.record.info.owner)
         await self._kernels.end(entry, End(op.reason[:200], closes=not op.keeps_checkpoints))
         return entry.record.info
 
@@ -241,7 +256,10 @@ class Requests:
 
     @handler
     async def hibernate(self, op: public.HibernateKernel, principal: Principal) -> Report:
-        return await self._moves.hibernate(self._entry(op.id, principal), force=op.force)
+        entry = self._entry(op.id, principal)
+        report = await self._moves.hibernate(entry, force=op.force)
+        self._audit("kernel.hibernated", entry, principal, lost=len(report.skipped) or None)
+        return report
 
     @handler
     async def resize(self, op: public.ResizeKernel, principal: Principal) -> Report:
@@ -250,7 +268,7 @@ class Requests:
         def resize(old: Request) -> Request:
             # Code in a user's kernel asks through the kernel's actor, and gets no more than that user would.
             grant = old.grant if principal.service else principal.grant
-            return resized(old, op.resources, op.label_selector, grant, self._kernels.config)
+            return resized(old, op.resources, op.label_selector, grant, self._kernels.config_for(entry.record))
 
         entry = self._entry(op.id, principal)
         if entry.phase == Phase.DEAD and not entry.record.is_closed:
@@ -267,6 +285,7 @@ class Requests:
     @handler
     async def history(self, op: public.KernelHistory, principal: Principal) -> list[Cell]:
         entry = self._entry(op.id, principal)
+        self._audit("kernel.read", entry, principal)
         if entry.actor:
             with logs.ignoring(f"ask the actor of the kernel {entry.id} for its history", ActorDied):
                 return await entry.actor.call(public.History())

@@ -4,13 +4,20 @@ from __future__ import annotations
 
 from ...net.rpc import Dispatcher
 from ...wire.calls import Call, Failure, Return
-from ...wire.service import Principal
+from ...wire.service import Configure, Principal, ShutDown
+from .closing import Closing
+from .configuring import Configuring
+from .drains import Drains
 from .housekeeping import Housekeeper
 from .kernels import Kernels
 from .moves import Moves
 from .recovery import recover
+from .reporting import Reporting
 from .reports import Reports
 from .requests import Requests
+
+_NOT_FOR_CLIENTS = (Configure.wire_name, ShutDown.wire_name)
+"""`up` and `down` ask for these through Ray, since they have more to do there."""
 
 
 class Server:
@@ -18,24 +25,35 @@ class Server:
         self.kernels = kernels
         moves = Moves(kernels)
         requests = Requests(kernels, moves)
-        self.housekeeper = Housekeeper(kernels, moves)
-        self._for_clients = Dispatcher(requests, kernels.checkpoints)
-        self._for_actors = Dispatcher(requests, kernels.checkpoints, Reports(kernels, moves), self.housekeeper)
+        drains = Drains(kernels, moves)
+        self.housekeeper = Housekeeper(kernels, drains)
+        self._configuring = Configuring(kernels)
+        # The relay keeps a credential's user from the operator's operations.
+        public = (requests, kernels.checkpoints, self._configuring, drains, Closing(kernels, moves), Reporting(kernels))
+        self._for_clients = Dispatcher(*public)
+        self._for_actors = Dispatcher(*public, Reports(kernels, moves), self.housekeeper)
 
     def add(self, handlers: object) -> None:
         """Answer further operations, for clients and actors alike."""
         self._for_clients.add(handlers)
         self._for_actors.add(handlers)
 
-    async def start(self) -> None:
+    async def start(self, by: str = "") -> None:
+        """`by` is the login that put the service up."""
         self.kernels.checkpoints.load()
         await recover(self.kernels)
+        self._configuring.catch_up(by)
         self.housekeeper.tend_pool()
         self.kernels.tasks.spawn(self.housekeeper.run())
+        self.kernels.tasks.spawn(self.housekeeper.keep_counting())
         self.kernels.tasks.spawn(self.kernels.checkpoints.keep_tending())
 
     async def answer(self, call: Call, principal: Principal) -> Return | Failure:
-        return await (self._for_actors if principal.service else self._for_clients).answer(call, principal)
+        if call.name in _NOT_FOR_CLIENTS and not principal.service:
+            return await Dispatcher().answer(call)
+        answer = await (self._for_actors if principal.service else self._for_clients).answer(call, principal)
+        self.kernels.audit.record_refusal(call.name, principal, answer)
+        return answer
 
     def close(self) -> None:
         self.kernels.tasks.cancel()

@@ -30,6 +30,7 @@ from ...policy import health
 from ...units import format_duration
 from ...wire.calls import ProtocolError, decode, encode
 from ...wire.health import Check, Diagnose, Diagnosis, NodeHealth, NodeShm, ProbeShm, Scratch, ShmReport, Versions
+from .. import actors
 from ..private import store
 from . import pitfalls
 
@@ -118,7 +119,8 @@ def _named(node: dict[str, Any], **fields: Any) -> NodeShm:
 
 
 async def _examine_node(node: dict[str, Any], timeout: float, wanted: HealthRequest | None) -> Answer:
-    task = _examine_task.options(label_selector={"ray.io/node-id": node["NodeID"]})
+    runtime_env = await asyncio.to_thread(actors.environment_for, node["NodeID"])
+    task = _examine_task.options(label_selector={"ray.io/node-id": node["NodeID"]}, runtime_env=runtime_env or None)
     answer = await asyncio.to_thread(task.remote, node, encode(wanted))
     try:
         return decode(await limited(timeout, asyncio.wrap_future(answer.future())), Answer)

@@ -17,10 +17,13 @@ class KernelActor(actors.Served):
         actors.run_ahead_of_batch()
         context = ray.get_runtime_context()
         this = actors.RayHandle(name, context.current_actor)
+        service_env = dict(context.runtime_env)
+        if "pip" in service_env:  # the kernel's own Ray tasks may run on any node
+            service_env |= actors.environment_for("")
         node = RayNode(
             context.gcs_address,
             drain.usable_cpus,
-            dict(context.runtime_env),
+            service_env,
             accelerators.kinds(),
             accelerators.variables,
         )

@@ -16,8 +16,9 @@ def free_resources() -> dict[str, Resources]:
     return dict(ray._private.state.available_resources_per_node())
 
 
-def draining_nodes() -> set[str]:
-    return set(ray._private.state.state.get_draining_nodes())
+def draining_nodes() -> dict[str, float | None]:
+    """Return the nodes that are being drained, each with the time at which it is to go, if it has one."""
+    return {node: ends / 1000 or None for node, ends in ray._private.state.state.get_draining_nodes().items()}
 
 
 def read(key: str) -> bytes | None:

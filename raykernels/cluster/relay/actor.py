@@ -11,26 +11,29 @@ import time
 import msgspec
 import ray
 import zmq
+from msgspec.structs import replace
 from ray.util.metrics import Counter
 from zmq.utils import z85
 
 from ... import logs
-from ...errors import AccessDenied, InvalidRequest
+from ...errors import AccessDenied, InvalidRequest, RayKernelsError
 from ...net.connection import MAX_QUEUED, Keys
 from ...net.retry import Backoff
 from ...net.rpc import Dispatcher, handler
 from ...net.sockets import AsyncSocket, new_socket
 from ...net.tasks import within
+from ...policy import advice
 from ...wire import frames
 from ...wire.calls import Call, Failure, Return
 from ...wire.frames import Kind, Refused
 from ...wire.journal import Part
 from ...wire.service import SERVICE, DropActor, HolderExited, Principal, RelayEndpoint, WhereIsRelay
 from .. import actors, service
+from ..audit import Audit
 from ..private import core
 from ..store import Store
 from .blobs import Blobs
-from .credentials import Credentials, check_allowed
+from .credentials import Credentials, check_allowed, id_of
 from .router import REVOKED, Peer, Router
 
 log = logging.getLogger(__name__)
@@ -80,7 +83,8 @@ class Relay(actors.Served):
         self._secrets = secrets = self._store.secrets()
         self._roles = {zmq.curve_public(getattr(secrets, role).encode()): role for role in _PRINCIPALS}
         self._router = Router(ray.get_runtime_context().gcs_address, self._answer, self.tasks)
-        self._credentials = Credentials(self._store.folder / "credentials", self._router.cut, self._holder_exited)
+        self._audit = Audit(self._store.folder)
+        self._credentials = Credentials(self._store, self._audit, self._router.cut, self._holder_exited)
         self._local = Dispatcher(Blobs(self._store), self._credentials)
         self._zap = AsyncSocket(new_socket(zmq.ROUTER), self._authenticate)
         self._zap.socket.bind("inproc://zeromq.zap.01")
@@ -137,11 +141,12 @@ class Relay(actors.Served):
 
     def _authenticate(self, request: list[bytes]) -> None:
         """ZMQ asks about each handshake (RFC 27). A peer that is refused never gets to send a frame."""
-        envelope, (version, number, *_, mechanism, key) = request[:2], request[2:]
+        envelope, (version, number, _, address, _, mechanism, key) = request[:2], request[2:]
         key = z85.encode(key) if mechanism == b"CURVE" else b""
         role = self._roles.get(key) or self._credentials.admit(key)
         if not role:
             log.info("A connection is refused, since its key is unknown, revoked or expired.")
+            self._audit.record("refused.key", None, id=id_of(key), address=address.decode(errors="replace"))
         verdict = [b"200", b"OK", role.encode()] if role else [b"400", b"Unknown key", b""]
         self._zap.send([*envelope, version, number, *verdict, b""])
 
@@ -153,6 +158,7 @@ class Relay(actors.Served):
             if (principal := _PRINCIPALS.get(role) or self._credentials.principal(role)) is None:
                 self._send(identity, frames.pack(Kind.REFUSED, REVOKED))
                 return
+            principal = replace(principal, address=str(message[1].get("Peer-Address")))
             peer = Peer(key, functools.partial(self._send, identity), principal)
         if len(message) == 2:
             self._router.receive(peer, message[1].buffer)
@@ -167,13 +173,23 @@ class Relay(actors.Served):
         return True
 
     async def _answer(self, call: Call, principal: Principal) -> Return | Failure:
-        if principal.grant:  # as it is now: groups change, and a connection may last for weeks
-            if (current := self._credentials.principal(principal.grant.credential)) is None:
-                raise AccessDenied(REVOKED.reason)
-            check_allowed(call.name, principal := current)
-        if call.name in self._local:
-            return await self._local.answer(call, principal)
-        return await self._controller.forward(call, principal)
+        try:
+            if principal.grant:  # as it is now: groups change, and a connection may last for weeks
+                if (current := self._credentials.principal(principal.grant.credential)) is None:
+                    raise AccessDenied(REVOKED.reason)
+                principal = replace(principal, grant=current.grant)
+                check_allowed(call.name, principal)
+            if call.name in self._local:
+                answer = await self._local.answer(call, principal)
+                self._audit.record_refusal(call.name, principal, answer)
+            else:  # the controller records its own refusals
+                answer = await self._controller.forward(call, principal)
+        except RayKernelsError as error:
+            answer = Failure.of(call.number, error)
+            self._audit.record_refusal(call.name, principal, answer)
+        if principal.namespace and isinstance(answer, Failure):
+            return replace(answer, message=advice.for_user(answer.message))
+        return answer
 
     async def _holder_exited(self, credential: str) -> None:
         await self._controller.call(HolderExited(credential))
@@ -184,6 +200,7 @@ class Relay(actors.Served):
         while True:
             await asyncio.sleep(2)
             self._credentials.expire()
+            self._audit.count_omitted()
             if self._router.bytes:
                 carried.inc(self._router.bytes)
                 self._router.bytes = 0

@@ -6,7 +6,6 @@ import hashlib
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
@@ -15,19 +14,24 @@ from ... import paths
 from ...errors import AccessDenied, InvalidRequest
 from ...model import check_name
 from ...net.rpc import handler
-from ...wire.service import Principal
+from ...wire.service import SERVICE, Principal
 from ...wire.users import Credential, Issue, ListCredentials, Revoke, WhoAmI
+from ..audit import Audit
+from ..store import Store
 
 log = logging.getLogger(__name__)
 _ANYONE = frozenset({"WhoAmI"})
 _GATEWAYS = _ANYONE | {"Issue", "ListCredentials", "Revoke"}
 _USERS = _ANYONE | {"Connect", "Wake", "Find", "ListKernels", "ListProfiles", "StopKernel", "OwnerExited", "Explain"}
 _USERS |= {"DetachKernel", "ResizeKernel", "CancelResize", "HibernateKernel", "KernelHistory", "Offer"}
-_USERS |= {"ListCheckpoints", "RemoveCheckpoint"}
+_USERS |= {"ListCheckpoints", "RemoveCheckpoint", "ReadUsage"}
 _HINTS = {
     **dict.fromkeys(["BlobSize", "PutBlob", "GetBlob"], "files on the head, as a runtime_env of one's own needs"),
     **dict.fromkeys(["Diagnose", "ProbeShm"], "examining the cluster"),
     **dict.fromkeys(["Issue", "ListCredentials", "Revoke"], "managing credentials"),
+    **dict.fromkeys(["DrainNode", "DrainProgress"], "draining a node"),
+    "ShowConfig": "reading the cluster's config",
+    "ReadAudit": "reading the audit log",
 }
 
 
@@ -44,23 +48,19 @@ def id_of(key: bytes) -> str:
 
 class Credentials:
     def __init__(
-        self, folder: Path, disconnect: Callable[[str], None], exited: Callable[[str], Awaitable[None]]
+        self, store: Store, audit: Audit, disconnect: Callable[[str], None], exited: Callable[[str], Awaitable[None]]
     ) -> None:
         """`disconnect` ends a credential's connections, and `exited` the kernels that it owns."""
-        self._folder = folder
+        self._folder = store.folder / "credentials"
+        self._audit = audit
         self._disconnect = disconnect
         self._exited = exited
         self._known: dict[str, Credential] = {}
-        for file in folder.glob("*.json"):
-            try:
-                credential = msgspec.json.decode(file.read_bytes(), type=Credential)
-            except msgspec.DecodeError as error:
-                log.warning("%s is damaged, and lets nobody in: %s", file, error)
-                continue
+        for credential in store.credentials():
             if credential.version == 1:  # a later one may have limits that this release would not see
                 self._known[credential.id] = credential
             else:
-                log.warning("%s was written by a newer raykernels, and lets nobody in.", file)
+                log.warning("The credential %s was issued by a newer raykernels, and lets nobody in.", credential.id)
 
     def _valid(self, name: str) -> Credential | None:
         found = self._known.get(name)
@@ -79,9 +79,20 @@ class Credentials:
             if credential.expires and credential.expires <= time.time():
                 self._disconnect(credential.id)
                 try:
-                    self._withdraw(credential, for_good=True)
+                    for each in self._withdraw(credential, for_good=True):
+                        self._record("credential.expired", SERVICE, each)
                 except InvalidRequest as error:
                     log.warning("%s", error)
+
+    def _record(self, event: str, principal: Principal, credential: Credential) -> None:
+        details = {
+            "id": credential.id,
+            "label": credential.label,
+            "profiles": ", ".join(credential.profiles or ()),
+            "groups": ", ".join(credential.groups),
+            "expires": credential.expires and time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(credential.expires)),
+        }
+        self._audit.record(event, principal, credential.namespace, **details)
 
     def _put(self, name: str, credential: Credential | None) -> None:
         """Save a credential, or delete it if None. The file is written first, so that the change survives a restart."""
@@ -129,6 +140,7 @@ class Credentials:
         new = replace(new, created=old.created if old else now, expires=op.lifetime and now + op.lifetime)
         if new != old:
             self._put(name, new)
+            self._record("credential.changed" if old else "credential.issued", principal, new)
         return new
 
     @handler
@@ -140,6 +152,9 @@ class Credentials:
         if (credential := self._managed_by(principal).get(op.id)) is None:
             raise InvalidRequest(f"There is no credential {op.id[:64]!r}. See them with `raykernels token ls`.")
         revoked = self._withdraw(credential, for_good=False)
+        for each in revoked:
+            if not each.revoked:
+                self._record("credential.revoked", principal, each)
         if op.holder_exited:  # it is forgotten only afterwards, so that a gateway tries again if this is cut short
             await self._exited(credential.id)
             self._withdraw(credential, for_good=True)

@@ -83,6 +83,7 @@ class Router:
         if (hello.actor is not None) != peer.principal.service:
             return self.drop(peer, Refused("This key is not for that role.", final=True, denied=True))
         peer.welcomed = True
+        peer.principal = replace(peer.principal, login=hello.login[:200])
         self.peers[peer.key] = peer
         if hello.actor:
             self.drop_actor(hello.actor)

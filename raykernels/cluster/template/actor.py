@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import os
+import tempfile
 from pathlib import Path
 
 from ...checkpoints.local import LocalCopy
+from ...config import Config
+from ...errors import RayKernelsError
 from ...net.rpc import Dispatcher, handler
 from ...node import environment
 from ...node.spawn.template import Template
 from ...wire.checkpoints import RemoveLocalCopy
+from ...wire.operating import DeleteScratch
 from ...wire.service import Expect, Prepare
 from ..actors import Served
 
@@ -42,6 +47,22 @@ class TemplateActor(Served):
     @handler
     async def remove_checkpoints(self, op: RemoveLocalCopy) -> None:
         await asyncio.to_thread(LocalCopy(Path(op.scratch), op.kernel, op.node_id).remove)
+
+    @handler
+    async def delete_scratch(self, op: DeleteScratch) -> None:
+        def delete() -> None:
+            # Several nodes may have the same scratch, and only one of them gets to move a folder. The temporary
+            # folder's clean-up follows no link, and copes with folders that were made read-only.
+            root = environment.scratch_root(Config(scratch_dir=op.scratch_dir))
+            with tempfile.TemporaryDirectory(prefix=".deleted-", dir=root) as doomed:
+                for number, folder in enumerate(environment.scratches_of(root, op.namespace)):
+                    with contextlib.suppress(FileNotFoundError):
+                        folder.rename(Path(doomed, str(number)))
+
+        try:
+            await asyncio.to_thread(delete)
+        except OSError as error:
+            raise RayKernelsError(f"{error.filename} cannot be deleted: {error.strerror}.") from None
 
     @handler
     async def expect(self, op: Expect) -> None:

@@ -40,6 +40,8 @@ class Meter:
         self.usage = Usage()
         self.since = 0.0
         """The start of the interval over which `usage.cpu` is the average."""
+        self._seconds: float | None = None
+        self._uncounted = 0.0
 
     def read(self) -> Usage:
         self._pids = self._family.pids()[1:]
@@ -47,13 +49,15 @@ class Meter:
         memory = 0
         writers = checkpoint_writers(self._pids) if len(self._pids) > 1 else set()
         if self._writers - writers:  # A sandbox's first process reaps them, and so gains all of their CPU time.
-            self._cpu = None
+            self._cpu = self._seconds = None
         self._writers = writers
         for pid in set(self._pids) - self._writers:
             with contextlib.suppress(OSError, ValueError, psutil.Error):
                 its_seconds, its_memory = _use_of(pid)
                 seconds = seconds + its_seconds
                 memory = memory + its_memory
+        self._uncounted += 0 if self._seconds is None else max(0, seconds - self._seconds)
+        self._seconds = seconds
         now = time.time()
         cpu = self.usage.cpu
         # CPU time is counted in ticks of 10 ms, so a shorter span would give noise.
@@ -63,6 +67,11 @@ class Meter:
             self._cpu = (now, seconds)
         self.usage = Usage(round(cpu, 2), memory)
         return self.usage
+
+    def take_cpu_seconds(self) -> float:
+        """Return the CPU time that has been read since this was last called."""
+        taken, self._uncounted = self._uncounted, 0.0
+        return taken
 
     @property
     def has_writers(self) -> bool:

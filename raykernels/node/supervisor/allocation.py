@@ -107,9 +107,21 @@ class Allocation:
         self._promised = False
         """The controller has agreed to a resume, and must go on counting what Ray has yet to grant."""
         self._resuming: asyncio.Task[None] | None = None
+        self._is_node_closed = False
 
     @property
     def lacking(self) -> Resources:
+        """What the kernel has to take back before a cell may run."""
+        return {} if self._is_node_closed else shortfall(self.size, self.reservation.holding)
+
+    @property
+    def is_reserved(self) -> bool:
+        return not shortfall(self.size, self.reservation.holding) and not self.reservation.borrowed
+
+    def run_unreserved(self) -> Resources:
+        """Stop parking and resuming, since Ray grants nothing more on this node. Returns what the kernel is without."""
+        self._is_node_closed = True
+        self._cells.release()
         return shortfall(self.size, self.reservation.holding)
 
     @property
@@ -121,7 +133,7 @@ class Allocation:
         async with self._lock:
             holding = self.reservation.holding
             keep = {name: amount for name, amount in holding.items() if name not in kinds}
-            if still_idle() and keep != holding and self.reservation.can_shrink(keep):
+            if still_idle() and not self._is_node_closed and keep != holding and self.reservation.can_shrink(keep):
                 log.info("The kernel %s parks, since %s.", self._id, cause)
                 await self.reservation.shrink(keep)
                 self._reporter.report(f"Parked: gave back {format_resources(shortfall(holding, keep))}.")

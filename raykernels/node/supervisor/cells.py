@@ -75,6 +75,7 @@ class Cells:
         self._queries: set[str] = set()
         """The ids of the requests for completion or help that the process has yet to answer."""
         self._queried_at = 0.0
+        self._busy_seconds = self._busy_since = 0.0
         self.changes = Changes()
         self.on_busy: Callable[[], None] = lambda: None
         clients.on_message = self.from_client
@@ -82,6 +83,16 @@ class Cells:
     @property
     def busy(self) -> bool:
         return bool(self._open)
+
+    @property
+    def busy_seconds(self) -> float:
+        """For how long cells have run here, in all."""
+        return self._busy_seconds + (time.monotonic() - self._busy_since if self._open else 0)
+
+    def _count_busy_time(self) -> None:
+        """Call this before the first cell opens or the last one closes."""
+        self._busy_seconds = self.busy_seconds
+        self._busy_since = time.monotonic()
 
     @property
     def waiting(self) -> bool:
@@ -121,6 +132,7 @@ class Cells:
 
     def ended(self, event: Ended, line: dict[str, int] | None = None) -> None:
         """Tell the clients that the process is gone. Each then fails the cells that it sent before the `line`."""
+        self._count_busy_time()
         self._open.clear()
         self._unanswered.clear()
         self._recalled.clear()
@@ -138,7 +150,7 @@ class Cells:
         if header.msg_type in _ACTIVITY:
             self.note_activity()
         if header.msg_type == "interrupt_request":
-            self._interrupt()
+            self.interrupt()
             self._clients.send(channel, client, self._author.reply(message, {"status": "ok"}))
         elif header.msg_type in CELLS and self.pending:
             self.pending.append((channel, client, message))  # it must not overtake a cell that waits
@@ -160,8 +172,9 @@ class Cells:
             self._introduce(process, client, message)
         else:
             if header.msg_type in CELLS and channel == Channel.SHELL:
+                self._count_busy_time()
                 self._open[header.msg_id] = self._unanswered[header.msg_id] = _Open(client, message)
-                self._clients.announce([])
+                self._clients.withdraw_announcements()
                 self.on_busy()
             elif header.msg_type in ("complete_request", "inspect_request"):
                 self._queries.add(header.msg_id)
@@ -237,13 +250,14 @@ class Cells:
         if cell := self._open.get(msg_id):
             cell.started = True
             if idle:
+                self._count_busy_time()
                 del self._open[msg_id]
                 self.history.finish(msg_id)
                 self.note_activity()
                 self.changes.notify()
         return True
 
-    def _interrupt(self) -> None:
+    def interrupt(self) -> None:
         self.fail_pending("KeyboardInterrupt", "The cell was interrupted before it started.")
         self._gate.on_interrupt()
         for cell in self._unanswered.values():

@@ -21,7 +21,7 @@ from ...net.rpc import Dispatcher, handler
 from ...net.stream import Stream
 from ...net.tasks import Changes, TaskGroup, within
 from ...wire import frames, jupyter
-from ...wire.calls import Call, Op, ProtocolError, R, decode, encode, encode_lossy
+from ...wire.calls import Call, Failure, Op, ProtocolError, R, decode, encode, encode_lossy
 from ...wire.frames import Kind
 from ...wire.journal import Entry, Journal, Part
 from ...wire.ops import Ended, Leave, Notice
@@ -54,11 +54,21 @@ class _Head(Struct, rename={"pending": "held"}):
     clients: dict[str, _Saved]
     pending: list[tuple[Channel, str, list[bytes]]]
     version: int = 1
+    untold: list[Notice] = []
+    """What the kernel lost when it last woke, if no cell has run since."""
+
+
+def saved_without_clients() -> bytes:
+    """Return what `Clients.save` writes for a kernel that has no clients and no output."""
+    head = encode(_Head(0, {}, []))
+    return len(head).to_bytes(8, "big") + head
 
 
 class Clients:
     def __init__(self, actor_name: str, dispatcher: Dispatcher) -> None:
         self.on_message: Callable[[Channel, str, jupyter.Message], None] = lambda channel, client, message: None
+        self.reword: Callable[[str], str] = lambda text: text
+        """Gives a notice or an error as this kernel's users are to see it."""
         self._name, self._dispatcher = actor_name, dispatcher
         self._loop = asyncio.get_running_loop()
         self._clients: dict[str, _Client] = {}
@@ -69,6 +79,7 @@ class Clients:
         self._progress = Changes()
         self._tasks = TaskGroup()
         self._announcements: list[Notice] = []
+        self._warning: list[Notice] = []
         self.connected = asyncio.Event()
         self._accepting = False
         dispatcher.add(self)
@@ -160,13 +171,22 @@ class Clients:
 
     def notice(self, text: str, *, good: bool = False, progress: bool = False) -> None:
         for name in self._clients:
-            self.send(Channel.SHELL, name, [encode_lossy(Notice(text, good, progress))])
+            self.send(Channel.SHELL, name, [encode_lossy(Notice(self.reword(text), good, progress))])
 
     def announce(self, notices: list[Notice]) -> None:
-        """Give notices to the known clients, and to each new one until this is called again."""
-        self._announcements = notices
+        """Give notices to the known clients, and to each new one until a cell begins."""
+        self._announcements += notices
         for notice in notices:
             self.notice(notice.text, good=notice.good)
+
+    def withdraw_announcements(self) -> None:
+        self._announcements = []
+
+    def warn(self, text: str) -> None:
+        """Give a notice to the known clients, and to each new one for as long as the kernel stays on this actor."""
+        if self._warning != [Notice(text)]:
+            self._warning = [Notice(text)]
+            self.notice(text)
 
     def let_replies_overtake(self) -> None:
         """After an interrupt, the user wants to know that it stopped more than to see the rest of the flood."""
@@ -243,7 +263,7 @@ class Clients:
         self._streams[number] = attach.client
         answer = Attached(resumed, ledger.received, ledger.acknowledged[Channel.IOPUB])
         self._connection.send(frames.prefix(Kind.DATA, number) + encode(answer))
-        for notice in [] if resumed else self._announcements:
+        for notice in [] if resumed else [*self._announcements, *self._warning]:
             self.send(Channel.SHELL, attach.client, [encode_lossy(notice)])
         self._trim()
 
@@ -271,7 +291,8 @@ class Clients:
             self._trim()
 
     async def _answer(self, channel: Channel, name: str, client: _Client, call: Call) -> None:
-        answer = encode(await self._dispatcher.answer(call, name))
+        result = await self._dispatcher.answer(call, name)
+        answer = encode(replace(result, message=self.reword(result.message)) if isinstance(result, Failure) else result)
         if self._clients.get(name) is client:  # or it has begun anew, and its calls are numbered anew
             self.send(channel, name, [answer])
             if call.name == Leave.wire_name:
@@ -308,7 +329,8 @@ class Clients:
                 if channel != Channel.IOPUB
             }
             saved[name] = _Saved(ledger.acknowledged, ledger.received, journals)
-        write(_Head(self._iopub.end, saved, pending))  # type: ignore[arg-type]
+        untold = [notice for notice in self._announcements if not notice.good][-10:]
+        write(_Head(self._iopub.end, saved, pending, untold=untold))  # type: ignore[arg-type]
         for entries in self._iopub.blocks():
             write(entries)
 
@@ -336,4 +358,5 @@ class Clients:
                 for entry in entries:
                     ledger.journals[channel].add(entry)
             self._clients[name] = _Client(ledger, self._loop.time())
+        self._announcements = head.untold
         return [(channel, client, list(message)) for channel, client, message in head.pending]

@@ -20,7 +20,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ... import logs
-from ...errors import InvalidRequest, KernelDied, StateLoss
+from ...errors import ExecutionTimeout, InvalidRequest, KernelDied, StateLoss
 from ...model import Report
 from ...net import blobs
 from ...net.rpc import handler
@@ -32,14 +32,17 @@ from ...wire.checkpoints import Entry
 from ...wire.history import History
 from ...wire.ops import BlobSize, Cell, Launch, Notice
 from ...wire.packages import Frozen
-from ...wire.service import Freeze, HandOver, Load, Restore, Retire, Status, TakeOver, Thaw
+from ...wire.service import Draining, Freeze, HandOver, LeaveNow, Load, Restore, Retire, Status, TakeOver, Thaw
 from . import saving
+from .clients import saved_without_clients
 from .restoring import Restorer
 from .supervisor import OVER, Supervisor
 
 log = logging.getLogger(__name__)
 
 CELL_WITHIN = 600
+INTERRUPTS = 10
+"""For how many seconds a kernel that must leave is interrupted, once a second, until its cells have stopped."""
 _IN_USE = "The kernel is in use again."
 
 
@@ -55,11 +58,18 @@ class _LaunchPart(Struct, frozen=True):
     checkpoint: Entry | None = None
 
 
+def snapshot_of(entry: Entry, launch: bytes, scratch: str) -> dict[str, bytes]:
+    """Return the parts of a snapshot from which a kernel that was lost wakes with this checkpoint."""
+    part = _LaunchPart(decode(launch, Launch), scratch, [], False, checkpoint=entry)
+    return {"launch": encode_lossy(part), "link": saved_without_clients()}
+
+
 class Handover:
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
         self._step: asyncio.Task[Any] | None = None
         """The last step that a controller ordered. It outlives that controller, so the next one's orders end it."""
+        self._is_draining = False
 
     def _blob(self, part: str) -> str:
         return f"snapshots/{self._supervisor.id}.{part}"
@@ -74,28 +84,69 @@ class Handover:
         return await outcome(task, self._supervisor.died)
 
     @handler
+    async def draining(self, op: Draining) -> None:
+        supervisor, warning = self._supervisor, op.warning
+        self._is_draining = True
+        if op.stays:
+            if "GPU" in supervisor.allocation.run_unreserved():
+                warning += " It has given back its GPUs, and has none until it has moved."
+            supervisor.stay_awake(warning)
+        if op.stays or supervisor.cells.busy:
+            supervisor.clients.warn(warning)
+
+    @handler
+    async def leave_now(self, op: LeaveNow) -> None:
+        self._supervisor.must_leave = op.cause
+        self._supervisor.changes.notify()
+
+    @handler
     async def freeze(self, op: Freeze) -> Report:
         return await self._run(lambda: self._freeze(op))
 
-    async def _freeze(self, op: Freeze) -> Report:
+    async def _finish_cells(self, op: Freeze) -> bool:
+        """Hold new cells, and return once none runs. Returns whether one had to be interrupted."""
         supervisor, cells = self._supervisor, self._supervisor.cells
-        if op.if_idle and supervisor.idle_since is None:
-            raise InvalidRequest(_IN_USE)
-        while (
-            supervisor.phase != Phase.FINISHING or cells.busy or supervisor.holds
-        ):  # a restart takes it back to RUNNING
+
+        def is_over() -> bool:
+            return not (cells.busy or supervisor.holds) or supervisor.phase != Phase.FINISHING
+
+        was_interrupted = False
+        while supervisor.phase != Phase.FINISHING or not is_over():  # a restart takes it back to RUNNING
             await supervisor.changes.until(lambda: supervisor.phase not in (Phase.STARTING, Phase.RESTARTING))
             if supervisor.phase != Phase.RUNNING:
                 raise InvalidRequest(f"The kernel cannot be saved now: {supervisor.phase.value}. Try again.")
             supervisor.enter(Phase.FINISHING, "it is to hibernate or move")
-            if not await cells.changes.until(
-                lambda: not (cells.busy or supervisor.holds) or supervisor.phase != Phase.FINISHING, CELL_WITHIN
-            ):
+            limit = None if op.for_operator else CELL_WITHIN
+            if not await cells.changes.until(lambda: is_over() or supervisor.must_leave, limit):
                 raise InvalidRequest("A cell is still running. Wait for it, or interrupt it.")
+            if cells.busy and supervisor.phase == Phase.FINISHING:
+                was_interrupted = True
+                supervisor.clients.notice(f"The kernel is interrupted, since {supervisor.must_leave}.")
+                for _ in range(INTERRUPTS):
+                    if cells.busy and supervisor.phase == Phase.FINISHING:
+                        cells.interrupt()
+                        await cells.changes.until(is_over, 1)
+                if cells.busy and not is_over():
+                    raise ExecutionTimeout("Its cell did not stop when it was interrupted.")
+            await cells.changes.until(is_over)
+        return was_interrupted
+
+    async def _freeze(self, op: Freeze) -> Report:
+        supervisor, cells = self._supervisor, self._supervisor.cells
+        try:
+            if op.if_idle and supervisor.idle_since is None and not supervisor.must_leave:
+                raise InvalidRequest(_IN_USE)
+            was_interrupted = await self._finish_cells(op)
+        finally:
+            cause, supervisor.must_leave = supervisor.must_leave, None
         if (resize := supervisor.resizing.pending) and resize.token != op.resize:
+            if cause:
+                supervisor.resizing.cancel()
             raise InvalidRequest("The kernel is resizing itself. Try again when it has done so.")
         supervisor.enter(Phase.SAVING, "no cell is running")
-        report, entry = await self._save(op.force, op.if_idle)
+        report, entry = await self._save(op.force or bool(cause), op.if_idle and not op.for_operator)
+        if was_interrupted:
+            report = replace(report, doubts={"the last cell": f"it was interrupted, since {cause}", **report.doubts})
         assert supervisor.launch
         scratch = str(supervisor.host.scratch)
         part = _LaunchPart(supervisor.launch, scratch, cells.history.cells(), False, has_files=True, checkpoint=entry)
@@ -153,6 +204,10 @@ class Handover:
     @handler
     async def retire(self, op: Retire) -> None:
         await self._supervisor.retire()
+        if (
+            self._is_draining and self._supervisor.phase == Phase.RETIRED
+        ):  # nothing will run here that could do it later
+            await asyncio.to_thread(self._supervisor.checkpoints.local.remove)
 
     @handler
     async def restore(self, op: Restore) -> dict[str, str]:

@@ -18,13 +18,14 @@ from ...model import KernelInfo, Request, Resources, State, Usage
 from ...net.retry import Backoff
 from ...net.rpc import Dispatcher, Remote
 from ...net.tasks import R, TaskGroup, outcome
+from ...policy import advice
 from ...policy.lifecycle import Lifecycle
 from ...policy.lifecycle import SupervisorPhase as Phase
 from ...units import format_resources
 from ...wire.calls import encode_lossy
 from ...wire.checkpoints import RestoreCheckpoint
 from ...wire.ops import Ended, Launch
-from ...wire.service import Assignment, Claim, Status
+from ...wire.service import Assignment, Claim, Status, Totals
 from .allocation import Allocation, Reporter, Reservation
 from .cells import Cells
 from .checkpoints import Checkpoints
@@ -86,6 +87,9 @@ class Supervisor:
         """The variables by which the process was last told its CPUs and GPUs."""
         self._reason: str | None = None
         """Why it stays awake, or has ended."""
+        self.cpu_seconds = self.byte_seconds = 0.0
+        self.must_leave: str | None = None
+        """Why the present or the next save is to interrupt the running cells, and go on whatever that loses."""
         self._linger = True
         self._is_copy = claim.restoring
         """Whether the kernel is arriving, and still belongs to another actor or to its snapshot."""
@@ -95,6 +99,7 @@ class Supervisor:
 
     def begin(self) -> None:
         """Begin to serve, once the kernel's resources are held."""
+        self.clients.reword = lambda text: advice.for_user(text) if self.request.grant else text
         self._lasting_tasks.spawn(self._reporter.run())
         self.tasks.spawn(self.checkpoints.keep_publishing())
         if self.phase == Phase.ASSIGNED:
@@ -148,7 +153,7 @@ class Supervisor:
             self.assignment.info,
             state=state,
             resources=self.allocation.size,
-            reserved=not lacking and not self.allocation.reservation.borrowed,
+            reserved=self.allocation.is_reserved,
             pid=process.ready.pid if process else None,
             sandbox=process.ready.sandbox if process else None,
             actor_name=None if state == State.dead else self._actor,
@@ -161,6 +166,7 @@ class Supervisor:
             packages=self.host.packages.label if self.launch else self.assignment.info.packages,
             python=process.python if process else None,
             checkpoints=self.checkpoints.are_automatic,
+            notebook=self.launch.env.get("JPY_SESSION_NAME", "")[-500:] or None if self.launch else None,
         )
 
     def status(self, *, whole: bool = False) -> Status:
@@ -168,11 +174,13 @@ class Supervisor:
         handed_over = self.phase == Phase.HANDED_OVER
         assignment = self.assignment if ours else None
         lineage = self.checkpoints.lineage
-        return Status(self.info(), self.allocation.counted, assignment, handed_over, lineage, self.is_closed)
+        totals = Totals(self.cpu_seconds, self.byte_seconds, self.cells.busy_seconds)
+        return Status(self.info(), self.allocation.counted, assignment, handed_over, lineage, self.is_closed, totals)
 
-    def stay_awake(self, reason: str, story: str) -> None:
-        self._reason = reason
-        self.report(story)
+    def stay_awake(self, reason: str, story: str | None = None) -> None:
+        if reason != self._reason or story:
+            self._reason = reason
+            self.report(story or reason)
 
     def died(self) -> KernelDied:
         return KernelDied(f"The kernel is not running here: {self._reason or 'it has moved or hibernated'}.")

@@ -28,7 +28,7 @@ WRITERS_EXTRA = 100 * 2**20
 class Watch:
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
-        self._began = time.time()
+        self._began = self._measured_at = time.time()
         self._warned = False
         self._ignore_cpu_until = 0.0
         self._tried: dict[Step, tuple[float, float]] = {}
@@ -86,6 +86,9 @@ class Watch:
         if host.meter is None or supervisor.process is None or supervisor.phase == Phase.RESTARTING:
             return None
         usage, limit = host.meter.read(), host.confinement.memory_limit
+        supervisor.cpu_seconds += host.meter.take_cpu_seconds()
+        supervisor.byte_seconds += usage.memory * (now - self._measured_at)
+        self._measured_at = now
         supervisor.process.follow_limits()
         if reason := host.confinement.excess(supervisor.process.ready):
             return reason

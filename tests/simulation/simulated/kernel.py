@@ -1,7 +1,8 @@
 """A stand-in for a node and for a kernel's process.
 
 A cell's code is JSON: its name, how long it takes, and perhaps a resize that it asks for. The kernel's variables are
-the names of the cells that it has run. Each cell prints them, so a client can see what the kernel remembers.
+the names of the cells that it has run. Each cell prints them, so a client can see what the kernel remembers. A
+variable called `socket` cannot be saved, and one called `doubt` is saved with a doubt.
 """
 
 import asyncio
@@ -153,8 +154,13 @@ class KernelProcess:
         if request["op"] in ("save_checkpoint", "wait_for_checkpoints") and self._writing:
             await asyncio.wait([self._writing])
         if request["op"] == "save_checkpoint":
-            saved = await self._write(self.variables, self._cells, time.time())
-            return {"written": True, "saved": self.variables, "skipped": {}, "size": 1, "id": saved}
+            skipped = {"socket": "it is open"} if "socket" in self.variables else {}
+            if skipped and not request["force"]:
+                return {"written": False, "skipped": skipped}
+            kept = [name for name in self.variables if name not in skipped]
+            doubts = {"library": "it has changed"} if "doubt" in kept else {}
+            saved = await self._write(kept, self._cells, time.time())
+            return {"written": True, "saved": kept, "skipped": skipped, "doubts": doubts, "size": 1, "id": saved}
         if request["op"] == "load_checkpoint":
             [pickles] = self._local.index(request["index"]).pickles
             self.variables = json.loads(self._local.read(pickles))
@@ -208,7 +214,7 @@ class KernelProcess:
             answer = await self._inside.answer(call_of(0, op))
             self._recalled.update([] if isinstance(answer, Failure) else result_of(op, answer))
         timer = self.world.loop.call_later(cell["seconds"], self._interrupted.set)
-        await self._interrupted.wait()
+        await (asyncio.sleep(cell["seconds"]) if cell.get("is_deaf") else self._interrupted.wait())
         finished = self.world.loop.time() >= timer.when()
         timer.cancel()
         publish("stream", {"name": "stdout", "text": json.dumps(self.variables)})

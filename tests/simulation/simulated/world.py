@@ -10,7 +10,6 @@ import shutil
 import tempfile
 import uuid
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 from msgspec.structs import replace
@@ -36,6 +35,7 @@ from raykernels.policy.capacity import Node, subtract
 from raykernels.wire import service
 from raykernels.wire.checkpoints import RemoveLocalCopy
 from raykernels.wire.frames import Keys
+from raykernels.wire.operating import DeleteScratch
 from raykernels.wire.service import SERVICE, Principal
 
 from . import kernel
@@ -219,7 +219,23 @@ class Backend:
     def survey(self):
         free = self.free_resources()
         nodes = [Node(name, size, {"name": name}, name, free=free[name]) for name, size in self.world.nodes.items()]
+        for node in nodes:
+            node.draining, node.ends = node.id in self.world.draining, self.world.draining.get(node.id)
         return nodes, self.world.growth
+
+    def drain_node(self, node_id, ends):
+        self.world.draining[node_id] = ends
+
+    def save_config(self, config):
+        self.world.config = config
+
+
+class Metrics:
+    def __init__(self, world):
+        self.note_end = lambda info, cause: world.ends.append((info.name, cause))
+
+    def __getattr__(self, name):
+        return lambda *arguments, **options: None
 
 
 class Template:
@@ -230,6 +246,10 @@ class Template:
     @handler
     async def remove_checkpoints(self, op: RemoveLocalCopy) -> None:
         LocalCopy(Path(op.scratch), op.kernel, op.node_id).remove()
+
+    @handler
+    async def delete_scratch(self, op: DeleteScratch) -> None:
+        pass
 
     @handler
     async def expect(self, op: service.Expect) -> None:
@@ -316,6 +336,8 @@ class World:
         """The name of each cell that has begun to run, and what clients outside notebooks were told."""
         self.start_takes, self.disk_error = 0.03, None
         self.actor_takes = 0
+        self.draining, self.ends = {}, []
+        """When each node that is being drained is to go; the name of each kernel that has ended, with the cause."""
         self.growth = []
         """The types of node that an autoscaler may add. None is ever added."""
         self.ray, self.log = Process(self.loop, "ray"), Problems(self.loop)
@@ -386,9 +408,7 @@ class World:
 
     def start_controller(self, seconds=0):
         async def make():
-            counter = SimpleNamespace(inc=int, observe=float)
-            metrics = SimpleNamespace(starts=counter, deaths=counter, waits=counter, survey=lambda *_: None)
-            server = Server(Kernels(Backend(self), self.config, "build", self.store, metrics))
+            server = Server(Kernels(Backend(self), self.config, "build", self.store, Metrics(self)))
             await server.start()
             return server, server.answer
 
@@ -412,7 +432,8 @@ class World:
         """Place the groups that wait, as Ray would."""
         for group in [group for group in self.groups.values() if group.node is None]:
             for name, free in self.free().items():
-                if covers(free, group.resources) and matches(group.selector, {"name": name, "ray.io/node-id": name}):
+                suits = name not in self.draining and matches(group.selector, {"name": name, "ray.io/node-id": name})
+                if suits and covers(free, group.resources):
                     group.node = name
                     self.ray.at(self.loop.time() + 0.02, group.ready.set_result, None)
                     break

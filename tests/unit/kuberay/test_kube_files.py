@@ -2,12 +2,14 @@
 
 import copy
 import json
+import pkgutil
 import re
 import shlex
 from pathlib import Path
 
 import pytest
 import yaml
+from jupyter_client.kernelspec import KernelSpecManager
 
 pytest.importorskip("lightkube", reason="the extra `kuberay` is not installed")
 
@@ -84,6 +86,13 @@ def test_shared_memory_holds_the_store_and_both_fit_the_pod(memory, share):
     assert parse_size(group["template"]["spec"]["containers"][0]["resources"]["limits"]["memory"]) == memory
 
 
+def test_a_worker_drains_for_nearly_all_of_its_pods_grace(saved):
+    [group] = kuberay.render(saved(f"{SMALL}termination_grace: 10m\n"))[-1]["spec"]["workerGroupSpecs"]
+    pod = group["template"]["spec"]
+    assert pod["terminationGracePeriodSeconds"] == 600
+    assert {"name": "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S", "value": "595"} in pod["containers"][0]["env"]
+
+
 def test_profiles_reach_the_service_and_jupyter(saved, tmp_path):
     file = saved(STARTER + "service:\n  park_after: 5m\n  quotas: {default: {kernels: '3'}}\n")
     (made,) = [each for each in kuberay.render(file) if each["kind"] == "ConfigMap"]
@@ -120,7 +129,7 @@ pod:
     assert head["spec"]["containers"][0]["command"][:2] == [". /setup", "&&"]
     pod = worker["spec"]
     ray, side = pod["containers"]
-    assert (ray["image"], side["name"], ray["env"]) == ("img:1", "side", [{"name": "N", "value": "010"}])
+    assert (ray["image"], side["name"], ray["env"][1:]) == ("img:1", "side", [{"name": "N", "value": "010"}])
     assert ray["resources"]["requests"] == {"cpu": "1", "memory": "8Gi", "nvidia.com/gpu": "1"}
     assert (pod["securityContext"]["runAsUser"], pod["securityContext"]["runAsNonRoot"]) == (2000, True)
     assert [each["key"] for each in pod["tolerations"]] == ["nvidia.com/gpu", "spot"]
@@ -152,6 +161,11 @@ def test_the_file_reads_the_same_however_it_is_saved(saved):
         ("    max: 4", ":7, at groups.a.max: this key is given twice"),
         ("    min: 5", r":7, at groups.a.min: min \(5\) is above max \(3\)"),
         ("    min: -1", "0 or more"),
+        ("termination_grace: 5", "termination_grace: .*from 30s"),
+        ("fault_tolerance: {backend: redis}", "give Redis's `address`"),
+        ("fault_tolerance: {backend: redis, address: 'u:secret@redis:1'}", "Its password goes in"),
+        ("fault_tolerance: {backend: rocksdb, address: 'redis:1'}", "fault_tolerance.address: this is not for rocksdb"),
+        ("kuberay: '1.5'\nfault_tolerance: {backend: rocksdb}", "needs KubeRay 1.7"),
         ("    memory: 32", "groups.a.memory: this is 32 B.*Give a unit"),
         ("    memory: lots", ":7, at groups.a.memory: .*must be a size"),
         ("    cpus: 1.5", "counts a node's CPUs whole"),
@@ -311,11 +325,10 @@ def test_the_launchers_example_is_valid_and_tells_its_node_types():
     assert [kind.resources for kind in autoscaler.parse(example)] == [{"CPU": 8}, {"CPU": 8, "GPU": 1}]
 
 
-def test_the_hubs_files_use_commands_and_profiles_that_exist():
+def test_the_hubs_files_use_commands_and_classes_that_exist():
     deployment, _ = yaml.safe_load_all((DEPLOY / "jupyterhub/gateway.yaml").read_text())
     _, name, *options = deployment["spec"]["template"]["spec"]["containers"][0]["command"]
     known = {flag for option in cli.get_command(None, name).params for flag in option.opts}
     assert {option.partition("=")[0] for option in options} <= known
-    hooks = yaml.safe_load((DEPLOY / "jupyterhub/values.yaml").read_text())["singleuser"]["lifecycleHooks"]
-    profiles = re.findall(r"--profile (\w+)", hooks["postStart"]["exec"]["command"][-1])
-    assert profiles and set(profiles) <= set(yaml.safe_load(STARTER)["profiles"])
+    _, option = yaml.safe_load((DEPLOY / "jupyterhub/values.yaml").read_text())["singleuser"]["cmd"]
+    assert issubclass(pkgutil.resolve_name(option.partition("=")[2]), KernelSpecManager)
