@@ -61,7 +61,7 @@ class Backend:
                 head=service.HEAD in node["Resources"],
                 draining=node["NodeID"] in draining,
                 ends=draining.get(node["NodeID"]),
-                address=node["NodeManagerAddress"],
+                aliases=(node["NodeManagerAddress"], node["NodeName"]),
                 free=free.get(node["NodeID"], {}),
             )
             for node in ray.nodes()

@@ -60,6 +60,14 @@ def settle(settings: Settings, port: str) -> Settings:
     return replace(settings, config=config, state_dir=str(folder), notes=[] if settings.embedded else notes)
 
 
+def resume(settings: Settings, port: str) -> None:
+    """Claim and note the `state_dir` of a service that is up. Its head, or its release, may be a new one."""
+    with logs.ignoring("mark state_dir as in use", InvalidRequest, level=logging.WARNING):
+        folder = _claim([Path(settings.state_dir or "")])
+        if settings.config.state_dir and not settings.embedded:
+            _note(port, str(folder), [])
+
+
 def _absolute(folder: str) -> Path:
     return Path(folder).expanduser().absolute()
 
@@ -79,20 +87,20 @@ def _noted(port: str) -> dict[str, str]:
 def _note(port: str, folder: str | None, outdated: list[str]) -> None:
     notes = paths.home() / "state_dirs"
     try:
-        for name in (port, *outdated):
-            (notes / f"{name}.json").unlink(missing_ok=True)
         if folder:
             paths.write_private(notes / f"{port}.json", msgspec.json.encode(_Note(folder)), durable=True)
+        for name in {*outdated} - {port} if folder else {*outdated, port}:
+            (notes / f"{name}.json").unlink(missing_ok=True)
     except OSError as error:
         raise InvalidRequest(f"The head cannot write to {notes}: {error.strerror}. Set RAYKERNELS_HOME.") from None
 
 
 def _claim_for(config: Config) -> Path:
     numbered = (paths.home() / "state" / str(number) for number in itertools.count(1))
-    return claim([Path(config.state_dir)] if config.state_dir else numbered)
+    return _claim([Path(config.state_dir)] if config.state_dir else numbered)
 
 
-def claim(folders: Iterable[Path]) -> Path:
+def _claim(folders: Iterable[Path]) -> Path:
     """Mark as this Ray's, and return, the first of the folders that no other running Ray on this machine uses."""
     for folder in folders:
         try:

@@ -82,7 +82,8 @@ def run(
 
     relay.ask(clusters.find(arguments.get("cluster")), ListProfiles())  # the cluster's start is not the kernel's
     began, error = time.perf_counter(), None
-    with api.start(**{"workdir": path.absolute().parent, **arguments}) as kernel:
+    env = {"JPY_SESSION_NAME": str(path.absolute()), **(arguments.get("env") or {})}  # as Jupyter sets it
+    with api.start(**{"workdir": path.absolute().parent, **arguments, "env": env}) as kernel:
         started, info = time.perf_counter(), kernel.info()
         say(
             f"Running {path} on {info.host} (node {(info.node_id or '')[:8]}, actor {info.actor_name}) with "

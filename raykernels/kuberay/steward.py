@@ -121,9 +121,10 @@ class Steward:
             return False
         kernels = loop.run(relay.call(self._endpoint, HibernateAll("the steward", if_idle=True), mend=False))
         failed = [kernel for kernel in kernels if kernel.outcome == "failed"]
+        # No kernel starts for a minute now. Should the suspension fail, users must get their turn before the next one.
+        self._awake_until = time.monotonic() + RETRY_SUSPENDING_AFTER
         for kernel in failed:
             log.warning("The cluster stays up for the kernel %s/%s. %s", kernel.namespace, kernel.name, kernel.detail)
-            self._awake_until = time.monotonic() + min(RETRY_SUSPENDING_AFTER, self._suspend_after)
         return not failed
 
     def _put_up(self, settings: str) -> None:

@@ -13,6 +13,9 @@ _PHRASES = {
     ", or see the nodes with `raykernels doctor`": ", or ask the cluster's operator",
     "; see all with `raykernels ls --all`": "",
     "`raykernels ls --all`": "your kernels with `raykernels ls`",
+    "See them with `raykernels ls`, and stop one": "Shut one down in Jupyter, or with `raykernels ls` and `stop`",
+    "with memory=, or --memory": "with memory=, `%raykernel resize --memory`, or a larger profile",
+    "with memory= or --memory": "with memory=, `%raykernel resize --memory`, or another profile",
     "Change label_selector": "Use another profile",
     " Leave the resources out, and pick the node's size with label_selector.": " Leave the resources out.",
 }

@@ -24,7 +24,8 @@ class Node:
     draining: bool = False
     ends: float | None = None
     """When a node that is being drained is to go, if Ray has been told."""
-    address: str = ""
+    aliases: tuple[str, ...] = ()
+    """Its address, and the name that Ray knows it by."""
     free: Resources = field(default_factory=dict)
     """What was free by Ray's last count."""
     held: dict[str, Resources] = field(default_factory=dict)

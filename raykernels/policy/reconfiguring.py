@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ..config import Config, Quota, as_written
+from ..config import Config, Profile, Quota, as_written
 from ..errors import AccessDenied
 from ..model import Grant, Request, State
 from ..units import format_amount, format_duration
@@ -31,7 +31,8 @@ def _flat(table: dict[str, Any], place: tuple[str, ...] = ()) -> Iterator[tuple[
 
 def differences(old: Config, new: Config) -> list[str]:
     """Return a line for each setting that differs. The values of those that may hold a secret are left out."""
-    before, after = dict(_flat(as_written(old))), dict(_flat(as_written(new)))
+    with_added = replace(old, profiles={**dict.fromkeys(new.profiles, Profile()), **old.profiles})
+    before, after = dict(_flat(as_written(with_added))), dict(_flat(as_written(new)))
     lines = []
     for section in ("profiles", "groups", "quotas"):
         had, has = getattr(old, section), getattr(new, section)
@@ -40,7 +41,7 @@ def differences(old: Config, new: Config) -> list[str]:
     for place in {**before, **after}:
         was, now = before.get(place), after.get(place)
         is_gone = place[0] in ("profiles", "groups") and place[1] not in getattr(new, place[0])
-        if was == now or is_gone or (was is None and now is False and place[0] == "profiles"):
+        if was == now or is_gone:
             continue
         shown = ["unset" if value is None else json.dumps(value, ensure_ascii=False) for value in (was, now)]
         is_secret = len(place) == 3 and place[0] == "profiles" and place[2] in _MAY_BE_SECRET

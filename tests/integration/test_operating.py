@@ -153,6 +153,9 @@ def outlive_the_head(cluster, folder):
         cluster.start_head()
         assert text_of(messages_until_idle(client, request)) == "before\nafter\n"
         assert run(client, "print(os.getpid())") == pid
+        request = client.execute(WAIT_FOR_GO.format(str(folder / "again")))
+        until(lambda: cluster.free("CPU") == 1, what="its reservation has outlived the head too")
+        (folder / "again").touch()
         with raykernels.start() as new:
             assert value(new, "1") == 1
 

@@ -164,6 +164,19 @@ async def test_rays_own_drain_interrupts_a_cell_in_time_to_save_it_also_under_a_
     assert told(world, "the last cell (it was interrupted, since its node was drained)")
 
 
+@simulated(park_after=Seconds(0))
+async def test_a_resize_that_waits_for_room_does_not_keep_a_kernel_past_the_deadline(world):
+    client = await started(world, "k", "x")
+    await ask(operating.DrainNode("b", 3000))
+    resizing = asyncio.ensure_future(client.resize({"CPU": 4}, {"name": "c"}, timeout=3000))
+    world.growth = None  # an autoscaler might add such a node
+    await asyncio.sleep(5)
+    await ask(operating.DrainNode("a", 10))
+    assert (await asyncio.wait_for(drained("a"), 20))["k"].outcome == "hibernated"
+    with pytest.raises(InvalidRequest, match="given up, since its node was drained"):
+        await resizing
+
+
 @simulated()
 async def test_a_second_drain_sets_a_new_deadline(world):
     client = await started(world, "k")

@@ -57,12 +57,15 @@ def test_a_printed_config_reads_back_the_same(text):
 
 
 def test_differences_name_each_setting_and_no_secret():
-    new = CONFIG.replace("hunter2", "hunter3").replace("kernels = 3", "kernels = 1") + "profiles.new = {}"
+    new = (
+        CONFIG.replace("hunter2", "hunter3").replace("kernels = 3", "kernels = 1") + "profiles.new.checkpoints = false"
+    )
     assert reconfiguring.differences(parsed(CONFIG), parsed(new)) == [
         "profiles.new: added",
         "quotas.ada.l.kernels: 3 -> 1",
         "profiles.small.packages: changed",
         "profiles.gpu.runtime_env: changed",
+        "profiles.new.checkpoints: unset -> false",
     ]
     for pair in ([CONFIG, ""], ["", CONFIG]):
         assert "hunter" not in str(reconfiguring.differences(*map(parsed, pair)))
@@ -132,6 +135,13 @@ def test_a_state_dir_that_is_missing_or_damaged_never_gives_the_defaults(head, t
     assert "has lost the service's keys" in head(named).notes[0]
     assert "which this config does not name" in head(parsed(CONFIG)).notes[0]
     assert head().config == parsed(CONFIG)
+
+
+def test_a_service_that_an_older_release_put_up_is_found_too(head, tmp_path):
+    named = parsed(f"state_dir = '{tmp_path}/state'{CONFIG}")
+    state_dir.resume(Settings(named, "", "", state_dir=named.state_dir), "6379")
+    Store(named.state_dir).save_config(named)
+    assert head().config == named
 
 
 def test_a_second_ray_on_the_machine_does_not_take_a_running_ones_state(head, tmp_path, monkeypatch):
@@ -323,6 +333,9 @@ def test_advice_about_the_head_or_a_node_becomes_asking_the_operator():
         == f"The head could not store x: No space left. Running kernels go on meanwhile. {advice.ASK}"
     )
     assert advice.for_user(f"No sandbox. {sandbox.advice(Path('/nowhere'))}") == f"No sandbox. {advice.ASK}"
+    assert "%raykernel resize" in advice.for_user(
+        describe_exit(protocol.Exited(code=-9, last_words="", used=2, limit=1))
+    )
     theirs = "This would lose config (it is a socket). Delete those, or go on with force=True."
     assert advice.for_user(theirs) == theirs
 

@@ -136,8 +136,9 @@ async def put_up(order: Order, *, embedded: bool = False) -> Outcome:
     if newer or not running:
         if not (embedded or (current and current.embedded)) and (lacking := what_nodes_lack()):
             ray.shutdown()
-            # Each node builds its environment when it first gets an actor: see `actors.environment_for`.
-            _connect(order.address, runtime_env={**lacking, "config": {"eager_install": False}})
+            if "pip" in lacking:  # each node builds it when it first gets an actor: see `actors.environment_for`
+                lacking["config"] = {"eager_install": False}
+            _connect(order.address, runtime_env=lacking)
             brought = ["raykernels"] * ("py_modules" in lacking) + lacking.get("pip", {}).get("packages", [])
             notes.append(f"Brought to the nodes through runtime_env: {', '.join(brought)}.")
         # Somebody else may have been quicker.

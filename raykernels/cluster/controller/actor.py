@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import ray
 
-from ... import logs
-from ...errors import InvalidRequest, RayKernelsError
+from ...errors import RayKernelsError
 from ...wire.calls import Call, Failure, decode, encode
 from ...wire.service import Principal, WhereIsRelay
 from .. import actors, service
@@ -41,12 +39,12 @@ class Controller(actors.Served):
 
         settings = service.settings()
         assert settings
+        port = ray.get_runtime_context().gcs_address.rpartition(":")[2]
         if settings.state_dir is None:
-            settings = state_dir.settle(settings, ray.get_runtime_context().gcs_address.rpartition(":")[2])
+            settings = state_dir.settle(settings, port)
             service.set_settings(settings)
-        else:  # this may be a new head
-            with logs.ignoring("mark state_dir as in use", InvalidRequest, level=logging.WARNING):
-                state_dir.claim([Path(settings.state_dir)])
+        else:
+            state_dir.resume(settings, port)
         kernels = Kernels(Backend(), settings.config, self._build, Store(settings.state_dir or ""), Metrics())
         server = Server(kernels)
         try:

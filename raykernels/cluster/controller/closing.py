@@ -16,7 +16,7 @@ from ...net.tasks import limited
 from ...policy.capacity import Node
 from ...policy.lifecycle import ControllerPhase as Phase
 from ...wire.operating import Deleted, DeleteNamespace, DeleteScratch, Departure, HibernateAll, StartedWith
-from ...wire.service import End, LeaveNow, Principal, ShutDown
+from ...wire.service import End, Principal, ShutDown
 from .entry import Entry
 from .kernels import Kernels
 from .moves import Moves
@@ -71,7 +71,7 @@ class Closing:
                 await kernels.end(entry, End(_TAKEN_DOWN))
                 return replace(departure, outcome="ended", detail="it had yet to start.")
             if op.interrupt:
-                await kernels.tell(entry, LeaveNow(_TAKEN_DOWN))
+                await self._moves.hurry(entry, _TAKEN_DOWN)
             force = kernels.config.hibernation.force or not op.if_idle
             cause = "The cluster was suspended." if op.if_idle else "The service was taken down."
             report = await self._moves.hibernate(entry, force=force, if_idle=op.if_idle, cause=cause)

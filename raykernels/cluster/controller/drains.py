@@ -24,7 +24,7 @@ from ...policy.capacity import Node
 from ...policy.lifecycle import ControllerPhase as Phase
 from ...units import format_names, parse_duration
 from ...wire.operating import Departure, DrainNode, DrainProgress, DrainStatus
-from ...wire.service import Draining, End, LeaveNow, Principal
+from ...wire.service import Draining, End, Principal
 from .entry import Entry
 from .kernels import Kernels
 from .moves import Moves
@@ -122,7 +122,7 @@ class Drains:
         warned_of = drain.due
         await kernels.tell(entry, Draining(self._warning(drain, obstacle), stays=bool(obstacle)))
         if is_forced := drain.is_due:
-            await kernels.tell(entry, LeaveNow("its node was drained"))
+            await self._moves.hurry(entry, "its node was drained")
         leaving = kernels.tasks.spawn(
             self._moves.hibernate(
                 entry,
@@ -134,7 +134,7 @@ class Drains:
         while not (await asyncio.wait([leaving], timeout=0.5))[0]:
             if drain.is_due and not is_forced:
                 is_forced = True
-                await kernels.tell(entry, LeaveNow("its node was drained"))
+                await self._moves.hurry(entry, "its node was drained")
             elif drain.due != warned_of:
                 warned_of = drain.due
                 await kernels.tell(entry, Draining(self._warning(drain, obstacle), stays=bool(obstacle)))
@@ -179,9 +179,8 @@ class Drains:
 
     def _find(self, name: str) -> Node:
         nodes = list(self._kernels.placer.capacity.nodes.values())
-        found = [node for node in nodes if name in (node.host, node.address)]
+        found = [node for node in nodes if name in (node.host, *node.aliases)]
         found = found or [node for node in nodes if len(name) >= 4 and node.id.startswith(name.lower())]
-        found = found or [node for node in nodes if node.labels.get("name") == name]
         if len(found) != 1:
             problem = f"{len(found)} nodes are called" if found else "No node is called"
             choices = format_names((f"{node.id[:8]} ({node.host})" for node in found or nodes), 20)
@@ -216,6 +215,10 @@ class Drains:
             return DrainStatus(op.node_id, "", None)
         left = None if drain.due == math.inf else max(0, drain.due - time.time())
         departures = dict(drain.departures)
+        for key in drain.node.held:  # Ray may have granted a start its resources just before the drain
+            if (entry := self._kernels.entries.get(key.partition("-")[0])) and entry.id not in departures:
+                info = entry.record.info
+                departures[entry.id] = Departure(entry.id, info.namespace, info.name, detail="It is starting there.")
         for entry, task in list(drain.leaving.items()):
             is_waiting = not task.done() and entry.phase == Phase.HIBERNATING
             if is_waiting and (await self._kernels.describe(entry)).state == State.busy:

@@ -36,6 +36,8 @@ class Entry:
         self.owner_heard_at = time.time()
         self.waking: asyncio.Task[None] | None = None
         self.cancelled_resizes: deque[str] = deque(maxlen=16)
+        self.must_leave: str | None = None
+        """Why an operator needs it hibernated now, so that a resize is not to go on waiting."""
         self.visitors: deque[str] = deque(maxlen=64)
         """The clients whose connecting is already in the audit log, or needs no line there."""
 

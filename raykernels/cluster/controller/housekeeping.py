@@ -124,6 +124,7 @@ class Housekeeper:
 
     @handler
     async def warm(self, op: ops.Warm) -> None:
+        self._kernels.closed_until = 0  # `up` asks for this, and a `down` may have been cut short
         await self._kernels.placer.survey()
         self.tend_pool()
         await self._kernels.pool.filled()

@@ -26,7 +26,19 @@ from ...policy.lifecycle import ControllerPhase as Phase
 from ...policy.registry import Record
 from ...units import format_resources, format_size
 from ...wire.ops import ResizeKernel
-from ...wire.service import CanResizeHere, End, Freeze, HandOver, Load, ResizeHere, Retire, TakeOver, Thaw, Waiting
+from ...wire.service import (
+    CanResizeHere,
+    End,
+    Freeze,
+    HandOver,
+    LeaveNow,
+    Load,
+    ResizeHere,
+    Retire,
+    TakeOver,
+    Thaw,
+    Waiting,
+)
 from ..handles import Handle
 from .entry import Entry
 from .kernels import Kernels
@@ -59,7 +71,16 @@ class Moves:
 
     async def hibernate(self, entry: Entry, *, force: bool, if_idle: bool = False, cause: str | None = None) -> Report:
         """`cause` is given if an operator needs the kernel gone. It is a sentence that its user gets when it wakes."""
-        return await entry.run(self._hibernate(entry, force, if_idle, cause))
+        try:
+            return await entry.run(self._hibernate(entry, force, if_idle, cause))
+        finally:
+            if cause:
+                entry.must_leave = None
+
+    async def hurry(self, entry: Entry, why: str) -> None:
+        """Have the present or the next hibernation wait for no cell and no resize, and go on whatever that loses."""
+        entry.must_leave = why
+        await self._kernels.tell(entry, LeaveNow(why))
 
     def begin_waking(self, entry: Entry) -> asyncio.Task[None]:
         if entry.waking is None or entry.waking.done():
@@ -260,6 +281,9 @@ class Moves:
 
         def on_wait(reason: str) -> None:
             check_cancelled()
+            kernels.check_open()
+            if entry.must_leave:
+                raise InvalidRequest(f"The resize was given up, since {entry.must_leave}. Ask for it again.")
             if reason != entry.record.info.reason:
                 entry.tasks.spawn(tell(reason))
 

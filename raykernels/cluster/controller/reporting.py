@@ -56,8 +56,8 @@ class Reporting:
             if record.state != State.hibernated:
                 used.update({"kernels": 1, **record.request.resources})
         # A quota may come from the user's groups, which only their credential names.
-        issued = (each.grant for each in kernels.store.credentials() if each.namespace == namespace)
-        request = Request(namespace=namespace, grant=grant or next(issued, None))
+        grant = grant or next((each.grant for each in kernels.store.credentials() if each.namespace == namespace), None)
+        request = Request(namespace=namespace, grant=grant)
         limits = {**limits_of(kernels.config.quota(request)), "checkpoints": retention.quota(request, kernels.config)}
         return QuotaUse(namespace, {name: round(amount, 4) for name, amount in used.items()}, limits)
 

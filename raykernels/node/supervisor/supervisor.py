@@ -378,7 +378,7 @@ class Supervisor:
         """End the kernel. If that is `expected`, its exit handlers run, and absent clients are not waited for."""
         self._linger &= not expected  # also if it has just died
         if self.phase not in OVER:
-            self._reason = reason
+            reason = self._reason = self.clients.reword(reason).rstrip(".")
             self.enter(Phase.ENDING, reason)
             self.tasks.cancel()
             self._lasting_tasks.spawn(self._end(Ended(reason, expected=expected)))
