@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 
 import boto3
@@ -95,7 +96,7 @@ def test_a_notebook_whose_node_is_lost_comes_back_from_s3_on_another(nodes, buck
             lambda: [one for one in raykernels.list_kernels(cluster=nodes.address) if one.pid not in (None, info.pid)]
         )
         said = run(client, "print(a.sum())")
-        assert "its node left the cluster" in said
+        assert re.search(rf"its node, \S+ \({info.node_id[:8]}\), left the cluster", said)
         assert "as they were after cell 1." in said
         assert said.endswith(f"{2**20 * (2**21 - 1)}\n")
     until(lambda: not bucket())

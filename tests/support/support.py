@@ -2,8 +2,10 @@
 
 import concurrent.futures
 import contextlib
+import itertools
 import json
 import os
+import random
 import shutil
 import signal
 import site
@@ -37,6 +39,8 @@ for line in sys.stdin:
     print(json.dumps(answer, default=str), file=answers, flush=True)
 """
 
+_PORTS = itertools.cycle(random.sample(range(20000, 32000), 12000))
+
 SHARED = contextlib.ExitStack()
 """Holds a cluster that several files use. It is closed after their last test, since an idle Ray is not free."""
 
@@ -51,9 +55,11 @@ def until(condition, timeout=60, what=None):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """A port below those that Linux gives to outgoing connections, which could take it before its server does."""
+    for port in _PORTS:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("", port))
+            return port
 
 
 def alive(pid):
