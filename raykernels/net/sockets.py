@@ -48,12 +48,13 @@ class AsyncSocket:
         self._loop.add_reader(self._descriptor, self.drain)
         self._schedule()
 
-    def send(self, parts: Sequence[Part]) -> None:
+    def send(self, parts: Sequence[Part | zmq.Frame]) -> None:
         """Queue a message without blocking, or raise `zmq.ZMQError`."""
         try:
             last = len(parts) - 1
             for index, part in enumerate(parts):
-                _send(self.socket, part, _NOBLOCK | (_MORE if index < last else 0), len(part) < _COPY_BELOW)
+                copy = len(part) < _COPY_BELOW and type(part) is not zmq.Frame
+                _send(self.socket, part, _NOBLOCK | (_MORE if index < last else 0), copy)
         finally:
             # The descriptor signals edges only, and a send can swallow one.
             self._schedule()

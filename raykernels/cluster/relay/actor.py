@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import functools
 import ipaddress
 import logging
 import time
@@ -23,6 +22,7 @@ from ...net.rpc import Dispatcher, handler
 from ...net.sockets import AsyncSocket, new_socket
 from ...net.tasks import within
 from ...policy import advice
+from ...policy.allowance import Bucket
 from ...wire import frames
 from ...wire.calls import Call, Failure, Return
 from ...wire.frames import Kind, Refused
@@ -33,6 +33,7 @@ from ..audit import Audit
 from ..private import core
 from ..store import Store
 from .blobs import Blobs
+from .connections import Connection
 from .credentials import Credentials, check_allowed, id_of
 from .router import REVOKED, Peer, Router
 
@@ -70,6 +71,8 @@ class Relay(actors.Served):
         self._build = build
         self._controller = actors.successors(actors.CONTROLLER)
         self._mailboxes: dict[str, _Mailbox] = {}
+        self._revoked = Bucket(100, 1000)
+        """Limits the frames that are answered on connections whose credentials have been revoked."""
         self.dispatcher = Dispatcher(self)
         self._starting = self.tasks.spawn(self._start())  # at once, since a restarted actor may never be called
 
@@ -107,7 +110,7 @@ class Relay(actors.Served):
             tcp_keepalive_idle=120,
             ipv6=":" in ip,
         )
-        port = await self._bind(socket, _bracketed(host), wanted.port)
+        port = self._port = await self._bind(socket, _bracketed(host), wanted.port)
         self._stream = AsyncSocket(socket, self._on_frames, raw=True)
         self._address = f"{_bracketed(ip if host in ('*', '0.0.0.0', '::') else host)}:{port}"
         self._advertised = wanted.advertise or self._address
@@ -148,29 +151,26 @@ class Relay(actors.Served):
             log.info("A connection is refused, since its key is unknown, revoked or expired.")
             self._audit.record("refused.key", None, id=id_of(key), address=address.decode(errors="replace"))
         verdict = [b"200", b"OK", role.encode()] if role else [b"400", b"Unknown key", b""]
+        if role and (principal := self._credentials.principal(role)) and self._router.is_shut_out(principal.namespace):
+            verdict = [b"300", b"Try again", b""]  # the client is not answered, and dials again
         self._zap.send([*envelope, version, number, *verdict, b""])
 
     def _on_frames(self, message: list[zmq.Frame]) -> None:
         identity, role = message[0].bytes, str(message[1].get("User-Id"))
         key = (identity, role)  # a peer chooses its identity, but not its role
         if (peer := self._router.peers.get(key)) is None:
-            # A connection outlives its credential, since a ROUTER cannot hang up.
+            connection = Connection(self._stream, identity, message[1], self._port)
+            # A connection outlives its credential, so that it can be told why it is refused.
             if (principal := _PRINCIPALS.get(role) or self._credentials.principal(role)) is None:
-                self._send(identity, frames.pack(Kind.REFUSED, REVOKED))
+                if not connection.send(frames.pack(Kind.REFUSED, REVOKED)) or self._revoked.take(1, time.monotonic()):
+                    connection.hang_up()
                 return
             principal = replace(principal, address=str(message[1].get("Peer-Address")))
-            peer = Peer(key, functools.partial(self._send, identity), principal)
+            peer = Peer(key, connection.send, principal, connection.buffered, connection.hang_up)
         if len(message) == 2:
             self._router.receive(peer, message[1].buffer)
         else:
             self._router.drop(peer, Refused("The relay received a message of several frames."))
-
-    def _send(self, identity: bytes, frame: Part) -> bool:
-        try:
-            self._stream.send([identity, frame])
-        except zmq.ZMQError:
-            return False
-        return True
 
     async def _answer(self, call: Call, principal: Principal) -> Return | Failure:
         try:
