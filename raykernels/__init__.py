@@ -32,6 +32,7 @@ if TYPE_CHECKING:
         StateLoss,
     )
     from .model import Checkpoint, KernelInfo, State
+    from .node.inkernel.ray_workers import ray_workers
 
 __all__ = [
     "AccessDenied",
@@ -54,6 +55,7 @@ __all__ = [
     "get",
     "list_kernels",
     "probe_shm",
+    "ray_workers",
     "start",
 ]
 
@@ -62,6 +64,7 @@ _HOMES = {
     "list_kernels": "client.api",
     "start": "client.api",
     "probe_shm": "client.doctor",
+    "ray_workers": "node.inkernel.ray_workers",
     "Kernel": "client.kernel",
     "Result": "client.result",
     "Checkpoint": "model",

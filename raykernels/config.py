@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import ipaddress
 import re
 import sys
@@ -117,6 +119,8 @@ class Sandbox(Section, frozen=True):
     processes: Annotated[int, Meta(ge=64)] = 1024
     """The most processes and threads that a sandbox may have."""
     scratch: Bytes = Bytes(20 * 2**30)
+    ray_worker_idle: Seconds = Seconds(600)
+    """How long a worker of a private Ray stays while it has no task, actor or object."""
     on_single_use_nodes: bool = True
     """Whether a kernel with `isolation="node"` gets a sandbox too. Without one it can read Ray's token."""
 
@@ -131,7 +135,7 @@ class Quota(Section, frozen=True):
     checkpoints: Bytes | None = None
 
 
-class Profile(Section, frozen=True):
+class Profile(Section, frozen=True, omit_defaults=True):  # an actor of release 0.1 would refuse ray="private"
     description: str = ""
     resources: Amounts = msgspec.field(default_factory=Amounts)
     max: Amounts = msgspec.field(default_factory=Amounts)
@@ -145,8 +149,18 @@ class Profile(Section, frozen=True):
     network: Network | None = None
     packages: str | tuple[str, ...] = ()
     checkpoints: bool | None = None
-    ray: bool = False
-    """Whether this profile's sandboxed kernels get Ray's token, and so control of the whole cluster."""
+    ray: bool | Literal["private"] = "private"
+    """The Ray that a sandboxed kernel gets: one of its own, none, or with `true` control of the whole cluster."""
+    ray_workers: Annotated[int, Meta(ge=0, le=1000)] = 0
+    """How many kernels of this profile one private Ray may have as its workers."""
+
+    def __post_init__(self) -> None:
+        if self.ray_workers and (self.ray != "private" or self.isolation == "process" or self.kernel_name):
+            raise ValueError('ray_workers needs a sandboxed Python kernel with ray = "private"')
+
+    @property
+    def holds_token(self) -> bool:
+        return self.ray is True
 
 
 class Users(Section, frozen=True):
@@ -236,6 +250,7 @@ def as_written(config: Config) -> dict[str, Any]:
 
 
 def parse(data: dict[str, Any], source: str = "The config") -> Config:
+    data = _unquote_ray(data)
     _check_words(data, inspect.type_info(Config), source, "")
     # msgspec's paths leave out the keys of maps, so those are checked one by one first.
     for section, kind in (("quotas", Quota), ("profiles", Profile), ("groups", Group)):
@@ -258,6 +273,15 @@ def parse(data: dict[str, Any], source: str = "The config") -> Config:
     if (address := config.relay.advertise) and not re.fullmatch(HOST_AND_PORT, address, re.A):
         raise _mistake(source, "relay.advertise", f"write it as host:port, not {address!r}")
     return config
+
+
+def _unquote_ray(data: dict[str, Any]) -> dict[str, Any]:
+    """Read `ray = "true"` as any other quoted boolean is read. msgspec would look for it among the key's words."""
+    data = copy.deepcopy(data)
+    for profile in data["profiles"].values() if isinstance(data.get("profiles"), dict) else ():
+        with contextlib.suppress(msgspec.ValidationError, KeyError, TypeError):
+            profile["ray"] = msgspec.convert(profile["ray"], bool, strict=False)
+    return data
 
 
 def load(path: Path) -> Config:

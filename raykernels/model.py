@@ -81,6 +81,8 @@ class Request(Struct, frozen=True, kw_only=True):
     """Whether it or its profile has `packages`. Those may hold credentials, so they go with the Launch."""
     checkpoints: bool | None = None
     """Whether it checkpoints by itself. By default its profile or the cluster decides."""
+    worker_of: str | None = None
+    """Set by the service: the id of the kernel in whose private Ray this one is a worker."""
 
 
 class Usage(Struct, frozen=True):

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from ..model import Resources
 from ..policy.eviction import Step
+from ..policy.holders import Holder
 from ..wire.calls import Op
 
 
@@ -14,6 +15,8 @@ class Preemptible(Struct, frozen=True):
 
     cpus: float = 0
     evictable: Resources = {}
+    holders: list[Holder] = []
+    """The jobs that keep the rest."""
 
 
 class MeasurePreemptible(Op[Preemptible], frozen=True):

@@ -17,6 +17,11 @@ SANDBOXED = "-sandboxed"
 """The suffix of a template's second socket, on which a SandboxSpec is sent before the Claim."""
 CHECKPOINTS_VARIABLE = "RAYKERNELS_CHECKPOINTS"
 """The variable of a claim that holds the folder for automatic checkpoints, if they are turned on."""
+GRANT_VARIABLE = "RAYKERNELS_GRANT"
+"""The variable that holds, as JSON, the resources and limits within which a private Ray must stay."""
+SHM_VARIABLE = "RAYKERNELS_SHM"
+"""The variable that holds the folder for a private Ray's object store, if that is not /dev/shm."""
+PRIVATE_RAY_HOOK = "raykernels.node.inkernel.private_ray.hook"
 REQUEST = "raykernels_request"
 REPLY = "raykernels_reply"
 """The shell message that the agent in a kernel answers, and its answer."""
@@ -65,6 +70,9 @@ class Limits(Struct, frozen=True, tag="Ceiling"):
     frees_shared: bool = True
     """Whether shared memory is allowed on top of the limit and the margin."""
     processes: int = 0
+    cpus: float = 0
+    yields: bool = False
+    """Whether the kernel has used more than its `cpus`, and so gets only the cores that nobody else wants."""
 
 
 class Peek(Struct, frozen=True, tag="Peek"):

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from msgspec.structs import replace
 
 from ..config import Config, Profile
-from ..errors import Infeasible, InvalidRequest, QuotaExceeded
+from ..errors import AccessDenied, Infeasible, InvalidRequest, QuotaExceeded
 from ..model import ISOLATED, Isolation, Request, Resources, check_name, parse_resources
 from ..units import format_amount, format_resources
 
@@ -77,6 +77,32 @@ def profile_of(request: Request, config: Config) -> Profile:
         offered = f"It has: {', '.join(config.profiles)}." if config.profiles else "Its config defines none."
         raise InvalidRequest(f"The cluster has no profile {request.profile!r}. {offered}")
     return config.profiles[request.profile]
+
+
+def check_ray_workers(head: Request, profile: str | None, count: int, config: Config) -> str:
+    """Return `profile` if the kernel `head` may have that many workers of it. Each is then judged as any request is."""
+    own = profile_of(head, config)
+    offered = [name for name, each in config.profiles.items() if each.ray_workers]
+    if head.worker_of or own.ray != "private":
+        raise AccessDenied("This kernel may not have Ray workers. Ask for them in the kernel that started Ray.")
+    if profile is None or profile not in offered:
+        what = f"The profile {profile[:80]!r}" if profile else "A kernel without a profile"
+        advice = "Name another, as in ray_workers(2, profile=...), or ask" if offered else "Ask"
+        raise AccessDenied(
+            f"{what} cannot be a Ray worker. {advice} the cluster's operator to set ray_workers in a profile."
+        )
+    theirs = config.profiles[profile]
+    if count > theirs.ray_workers:
+        raise QuotaExceeded(
+            f"A private Ray may have {theirs.ray_workers} workers of the profile {profile!r}, and this asks for "
+            f"{count}. Ask for fewer."
+        )
+    if (own.network or config.sandbox.network) != (theirs.network or config.sandbox.network):
+        raise AccessDenied(
+            f"The profile {profile!r} has another `network` than this kernel, and a worker would join the two. "
+            "Use a profile with the same one."
+        )
+    return profile
 
 
 def merge_runtime_envs(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:

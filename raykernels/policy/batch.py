@@ -38,8 +38,10 @@ class Worker(Struct, frozen=True, kw_only=True):
     gpus: dict[int, float] = {}
     """The share that it holds of each GPU, by the index of the GPU."""
     actor: Actor | None = None
-    grouped: bool = False
-    """Whether it runs in a placement group. Its resources then return to that group when it ends."""
+    group: str = ""
+    """The id of the placement group that it runs in. Its resources return to that group when it ends."""
+    is_whole_group: bool = False
+    """Whether this stands for all of that group's part of the node, which is then evicted by removing the group."""
     wish: str | None = None
     """The value of RAYKERNELS_PREEMPT in its environment."""
     turn: int = 0
@@ -51,21 +53,34 @@ class Worker(Struct, frozen=True, kw_only=True):
         return self.resources.get("CPU", 0)
 
 
+class Group(Struct, frozen=True):
+    """What a placement group that is not ours has reserved on one node."""
+
+    id: str
+    job: str
+    resources: Resources
+    is_detached: bool = False
+
+
 def consent(worker: Worker, settings: Preemption) -> Consent:
     """Return the harshest thing that may be done to a worker. One that may be evicted may also be paused."""
-    if not settings.enabled or _protected(worker):
+    if not settings.enabled or is_protected(worker):
         return "never"
     if worker.wish is None and settings.default is None:
-        return "never" if worker.actor or worker.grouped or "GPU" in worker.resources else "pause"
+        return "never" if worker.actor or worker.group or "GPU" in worker.resources else "pause"
     wish = settings.default if worker.wish is None else worker.wish
     if wish == "evict":
-        return "pause" if worker.grouped else "evict"
+        return "pause" if worker.group and not worker.is_whole_group else "evict"
     return "pause" if wish == "pause" else "never"  # a misspelt wish gives no consent
 
 
-def _protected(worker: Worker) -> bool:
+def is_placeholder(worker: Worker) -> bool:
+    return any(resource.startswith(PLACEHOLDER) for resource in worker.resources)
+
+
+def is_protected(worker: Worker) -> bool:
     if (actor := worker.actor) is None:
-        return any(resource.startswith(PLACEHOLDER) for resource in worker.resources)
+        return is_placeholder(worker)
     rays_own = actor.module.startswith("ray.") and not actor.module.startswith(_RUNS_USER_CODE)
     return rays_own or actor.namespace in _PROTECTED_NAMESPACES or actor.namespace.startswith("_ray_internal")
 

@@ -43,7 +43,9 @@ def profiles(grant: Grant, config: Config) -> list[str]:
     common = config.users.profiles
     if common is None:
         kept = {name for group in config.groups.values() for name in group.profiles}
-        kept |= {name for name, each in config.profiles.items() if each.ray or _weaker(each.isolation, _floor(config))}
+        for name, each in config.profiles.items():
+            if each.holds_token or _weaker(each.isolation, _floor(config)):
+                kept.add(name)
         common = tuple(name for name in config.profiles if name not in kept)
     theirs = [name for title, group in config.groups.items() if title in grant.groups for name in group.profiles]
     return list(dict.fromkeys([*common, *theirs]))

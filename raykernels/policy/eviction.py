@@ -1,4 +1,4 @@
-"""Which batch work is killed for a kernel: the fewest workers that free enough, and of those the youngest."""
+"""Which batch work is killed for a kernel: the fewest workers or groups that free enough, and of those the youngest."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ..config import Preemption
 from ..model import Resources
-from .batch import Worker, consent
+from .batch import Group, Worker, consent
 
 
 class Step(Struct, frozen=True):
@@ -41,6 +42,25 @@ def total(amounts: Iterable[Mapping[str, float]]) -> Resources:
 def lacking(need: Mapping[str, float], have: Mapping[str, float]) -> Resources:
     short = {resource: round(amount - have.get(resource, 0), 4) for resource, amount in need.items()}
     return {resource: amount for resource, amount in short.items() if amount > 0}
+
+
+def candidates(workers: Sequence[Worker], groups: Iterable[Group], settings: Preemption) -> list[Worker]:
+    """Return the workers, with one in place of those of each placement group that may be given up as a whole.
+
+    A removed group does not come back, so all its workers must have said `evict` themselves: no default counts.
+    """
+    found = list(workers)
+    for group in groups:
+        members = [worker for worker in workers if worker.group == group.id]
+        agree = all(worker.wish == "evict" and consent(worker, settings) != "never" for worker in members)
+        if members and agree and not group.is_detached:
+            gpus: Counter[int] = Counter()
+            for member in members:
+                gpus.update(member.gpus)
+            oldest = max(members, key=lambda member: member.age)
+            whole = replace(oldest, resources=group.resources, gpus=dict(gpus), is_whole_group=True, turn=0)
+            found = [*(worker for worker in found if worker.group != group.id), whole]
+    return found
 
 
 def evictable(workers: Iterable[Worker], settings: Preemption) -> Resources:
@@ -89,7 +109,7 @@ def _holes(workers: Iterable[Worker], free: Resources) -> dict[int, float]:
     """What is free of each GPU that workers share. Ray does not say which devices placement groups have."""
     used: Counter[int] = Counter()
     for worker in workers:
-        if not worker.grouped:
+        if not worker.group or worker.is_whole_group:
             used.update({device: share for device, share in worker.gpus.items() if share < 1})
     return {device: round(min(1 - share, free.get("GPU", 0)), 4) for device, share in used.items()}
 
@@ -98,7 +118,7 @@ def _choices(allowed: Sequence[Worker], holes: dict[int, float], wanted: float) 
     """The sets of workers that could be killed: each alone, or together if they share a GPU that must be freed."""
     choices = []
     for device, hole in holes.items() if wanted else ():
-        sharers = [worker for worker in allowed if device in worker.gpus]
+        sharers = [worker for worker in allowed if worker.gpus.keys() == {device}]
         alone = [_Choice((worker,), {"GPU": worker.gpus[device]}) for worker in sharers]
         if picked := _fewest(lacking({"GPU": wanted}, {"GPU": hole}), alone):
             victims = tuple(choice.victims[0] for choice in picked)

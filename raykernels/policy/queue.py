@@ -22,6 +22,8 @@ class Ticket:
     want: Resources
     selector: dict[str, str]
     arrived: float
+    is_of_user: bool = False
+    """Whether it was made with a credential, so that its maker may not learn other users' names."""
     shape: Shape = field(init=False)
 
     def __post_init__(self) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import os
 import signal
 import sys
@@ -11,7 +12,7 @@ import urllib.request
 import psutil
 import pytest
 from configuring import configure
-from support import RayCluster, alive, cli, free_port, until, value
+from support import RayCluster, Threads, alive, cli, free_port, python, until, value
 
 from raykernels import StartTimeout
 
@@ -303,3 +304,70 @@ def test_a_parked_kernel_takes_its_cpus_back_from_batch(node, batch, start):
     assert value(kernel, "kept") == 42
     assert not kernel.info().reserved
     assert batch.finish() == ["done"] * 3
+
+
+JOB = """
+import json, os, pathlib, sys, tempfile, time, ray, ray.train, ray.tune
+library, address, folder = sys.argv[1:]
+ray.init(address, runtime_env={"env_vars": {"RAYKERNELS_PREEMPT": "evict"}}, log_to_driver=False)
+
+def train(config):
+    '''Adds up four numbers, and waits after the second until it is told to finish.'''
+    api = getattr(ray, library)
+    done = []
+    if checkpoint := api.get_checkpoint():
+        done = json.loads(pathlib.Path(checkpoint.path, "done").read_text())
+    for step in range(len(done), 4):
+        if step == 2:
+            with open(f"{folder}/started", "a") as file:
+                print(os.getpid(), file=file)
+            while not os.path.exists(f"{folder}/finish"):
+                time.sleep(0.05)
+        done.append([step * config["x"], os.getpid()])
+        with tempfile.TemporaryDirectory() as saved:
+            pathlib.Path(saved, "done").write_text(json.dumps(done))
+            report = {"sum": sum(number for number, _ in done), "processes": len({pid for _, pid in done})}
+            api.report(report, checkpoint=api.Checkpoint.from_directory(saved))
+
+api = getattr(ray, library)
+run = api.RunConfig(storage_path=folder, failure_config=api.FailureConfig(max_failures=1))
+if library == "tune":
+    trial = api.with_resources(train, {"CPU": 0.5, "GPU": 1})
+    results = api.Tuner(trial, param_space={"x": api.grid_search([1, 10])}, run_config=run).fit()
+else:
+    from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+    scaling = api.ScalingConfig(num_workers=2, use_gpu=True, resources_per_worker={"CPU": 0.5, "GPU": 1})
+    results = [DataParallelTrainer(train, train_loop_config={"x": 1}, scaling_config=scaling, run_config=run).fit()]
+results = [[one.metrics["sum"], one.metrics["processes"]] for one in results]
+pathlib.Path(folder, "results").write_text(json.dumps(results))
+"""
+
+
+@pytest.mark.parametrize(("library", "sums", "evicted"), [("tune", [6, 60], 1), ("train", [6], 2)])
+def test_tune_and_train_give_up_a_placement_group_and_go_on_from_their_checkpoints(
+    node, batch, start, library, sums, evicted
+):
+    with Threads() as threads:
+        job = threads.submit(python, JOB.replace("sys.argv[1:]", repr([library, node.address, str(batch.folder)])))
+        until(lambda: len(batch.started()) == 2 or (job.done() and job.result()), 180)
+        first = batch.started()
+        with start(num_cpus=0.5, num_gpus=1) as kernel:
+            assert value(kernel, "__import__('os').environ['CUDA_VISIBLE_DEVICES']") in ("0", "1")
+            until(lambda: sum(not alive(pid) for pid in first) == evicted)
+            assert "Evicted the placement group of actor" in cli("explain", kernel.name, env=node.env).stdout
+        until(lambda: len(batch.started()) == 2 + evicted or (job.done() and job.result()), 120)
+        batch.finish()
+        job.result()
+    results = json.loads((batch.folder / "results").read_text())
+    assert sorted(total for total, _ in results) == sums
+    assert sorted(processes for _, processes in results) == [1] * (len(sums) - 1) + [2]
+
+
+def test_a_request_that_times_out_names_who_holds_what_it_needs_and_why(node, batch, start):
+    start(num_cpus=0.1, num_gpus=1, name="first", namespace="team")
+    batch.submit(1, running=1, num_cpus=0.1, num_gpus=1, wish="pause")
+    with pytest.raises(StartTimeout) as waited:
+        start(num_cpus=0.1, num_gpus=1, timeout=1)
+    job = node.ray("ray.get_runtime_context().get_job_id()")
+    assert "the kernel team/first (GPU=1)" in str(waited.value)
+    assert f"Ray job {job} (run) keeps GPU=1: it says RAYKERNELS_PREEMPT=pause." in str(waited.value)

@@ -45,6 +45,7 @@ store = "{folder}/share/checkpoints"
 [profiles.offline]
 isolation = "sandbox"
 network = "none"
+ray = false
 
 [profiles.data]
 isolation = "sandbox"
@@ -324,6 +325,51 @@ def test_limits(scene):
         kernel.execute("import time; held = b'x' * 450 * 2**20; time.sleep(60)")
 
 
+def is_yielding(pid):
+    """Whether a process has the least weight, by its cgroup or else by its priority."""
+    [path] = [
+        line.split(":")[2]
+        for line in Path(f"/proc/{pid}/cgroup").read_text().splitlines()
+        if "cpu" in line.split(":")[1].split(",")
+    ] or [""]
+    if cgroup_limit.PREFIX in path:
+        return Path(f"/sys/fs/cgroup/cpu{path}/cpu.shares").read_text() == "2\n"
+    unified = Path(f"/proc/{pid}/cgroup").read_text().rpartition("0::")[2].strip()
+    weight = Path(f"/sys/fs/cgroup{unified}/cpu.weight")
+    return os.sched_getscheduler(pid) == os.SCHED_IDLE or (weight.exists() and weight.read_text() == "1\n")
+
+
+def test_a_sandbox_that_uses_more_cpu_than_its_grant_yields(scene):
+    spin = "import subprocess; spinners = [subprocess.Popen(['sh', '-c', 'while :; do :; done']) for _ in range(3)]"
+    kernel = renewed(scene.rival)
+    assert not is_yielding(kernel.info().pid)
+    kernel.execute(spin).raise_for_error()
+    spinners = [child.pid for child in psutil.Process(kernel.info().pid).children()]
+    until(lambda: sum(map(is_yielding, spinners)) >= 2)
+    kernel.execute("for spinner in spinners: spinner.kill()")
+    until(lambda: not is_yielding(kernel.info().pid))
+
+
+def test_without_a_network_of_its_own_a_private_ray_stays_on_loopback_and_has_no_workers(nodes):
+    roomy = (
+        CONFIG.replace('processes = 100\nscratch = "64Mi"', 'scratch = "300Mi"') + "[profiles.workers]\nray_workers = 1"
+    )
+    with contextlib.ExitStack() as stack:
+        configure(nodes, roomy.format(folder=nodes.folder))
+        stack.callback(configure, nodes, CONFIG.format(folder=nodes.folder))
+        kernel = starting(nodes, stack, "pod")(resources={**SMALL, "memory": "1.5Gi"})
+        if "sockets" in kernel.info().sandbox.gaps:
+            assert "could not read /proc" in kernel.execute("import ray; ray.init()").error.evalue
+            return
+        assert value(kernel, "import ray, raykernels\nray.get(ray.remote(lambda: 7).remote())") == 7
+        family = psutil.Process(kernel.info().pid).children(recursive=True)
+        sockets = [each for process in family for each in process.net_connections("tcp") if each.status == "LISTEN"]
+        assert {each.laddr.ip.removeprefix("::ffff:") for each in sockets} == {"127.0.0.1"}
+        assert "networks of their own" in kernel.execute("raykernels.ray_workers(1, 'workers')").error.evalue
+        shared = f"ray.shutdown(); ray.init({nodes.address!r})"
+        assert "token" in str(kernel.execute(shared).error.evalue).lower()
+
+
 def test_scratch_is_limited_and_can_be_emptied_again(head):
     fill = "import time\nfor n in range({}): open(f'part{{n}}', 'wb').write(bytes(20 * 2**20)); time.sleep({})"
     assert head.plain.execute(fill.format(4, 0)).ok
@@ -368,6 +414,11 @@ def test_landlock_refuses_what_it_cannot_give_and_the_doctor_names_its_gaps(node
 def test_ray_init_explains_itself_and_joins_for_a_trusted_team(head, start):
     assert "`ray = true`" in (rival := renewed(head.rival)).execute("import ray; ray.init()").error.evalue
     assert "cannot see or start other" in rival.execute("import raykernels; raykernels.list_kernels()").error.evalue
+    small = start()
+    assert "needs a kernel with 1 GiB of memory" in small.execute("import ray; ray.init()").error.evalue
+    small.resize(memory="1Gi")
+    assert "raise sandbox.processes" in small.execute("ray.init()").error.evalue
+    assert "not such a kernel" in head.plain.execute("import raykernels; raykernels.ray_workers(1)").error.evalue
     team = start(profile="team")
     assert value(team, "import ray; ray.init()\nray.get(ray.put(7))") == 7
     assert "ray" in team.info().sandbox.gaps

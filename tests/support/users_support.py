@@ -67,8 +67,8 @@ class Holder(NamedTuple):
 
 
 class Site:
-    def __init__(self):
-        self.ray = RayCluster(cpus=4, resources={"widget": 2})
+    def __init__(self, cluster=None):
+        self.ray = cluster or RayCluster(cpus=4, resources={"widget": 2})
         self.address, self.env = self.ray.address, self.ray.env
 
     def ask(self, op):

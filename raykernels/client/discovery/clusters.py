@@ -66,6 +66,7 @@ def find(cluster: str | None = None) -> Endpoint:
     if cluster is not None:
         return _named(cluster)
     if ray_is_initialised():
+        _refuse_a_sandbox()
         return _in_process()
     if cluster := os.environ.get("RAYKERNELS_CLUSTER") or os.environ.get("RAY_ADDRESS"):
         return _named(cluster)
@@ -73,13 +74,14 @@ def find(cluster: str | None = None) -> Endpoint:
         return _of_hub(gateway)
     if access.named(access.DEFAULT).exists():
         return _named(access.DEFAULT)
-    if "RAY_RUNTIME_ENV_HOOK" in os.environ:
-        _refuse_a_sandbox()
+    _refuse_a_sandbox()
     return _local() or _embedded()
 
 
 def _refuse_a_sandbox() -> None:
-    """Raise in a sandboxed kernel, where a new embedded Ray would be mistaken for the kernel's own cluster."""
+    """Raise in a sandboxed kernel, where a private or embedded Ray would be mistaken for the kernel's own cluster."""
+    if "RAY_RUNTIME_ENV_HOOK" not in os.environ:
+        return
     from ...node.inkernel import no_ray
 
     if no_ray.applies():

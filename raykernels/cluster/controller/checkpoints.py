@@ -95,7 +95,7 @@ class Checkpoints:
 
     def _is_confined(self, record: Record) -> bool:
         request, config = record.request, self._kernels.config_for(record)
-        has_ray = request.profile in config.profiles and profile_of(request, config).ray
+        has_ray = request.profile in config.profiles and profile_of(request, config).holds_token
         return request.isolation in ("sandbox", "node") and not has_ray
 
     def _of_namespace(self, namespace: str) -> list[Catalog]:

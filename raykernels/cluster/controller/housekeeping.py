@@ -113,6 +113,10 @@ class Housekeeper:
         kernels, record, config = self._kernels, entry.record, self._kernels.config
         if entry.phase != Phase.HIBERNATED or (record.owner and now < entry.owner_heard_at + 2 * POLL):
             self._used_at = now
+        if self._is_abandoned(entry):
+            kernels.tasks.spawn(
+                kernels.end(entry, ops.End("the kernel whose Ray worker it was has ended", closes=True))
+            )
         if entry.actor:
             return
         if record.owner and now > entry.owner_heard_at + record.request.grace + 1:
@@ -121,6 +125,14 @@ class Housekeeper:
             kernels.mark_dead(entry, f"it was hibernated for {format_duration(config.hibernation.keep)}, and expired")
         elif config.max_lifetime and now > record.info.created + config.max_lifetime:
             kernels.mark_dead(entry, reasons.too_old(config.max_lifetime))
+
+    def _is_abandoned(self, entry: Entry) -> bool:
+        """Whether this is a Ray worker whose kernel has lost the actor that would have stopped it."""
+        record = entry.record
+        if not record.request.worker_of or record.is_closed:
+            return False
+        head = self._kernels.entries.get(record.request.worker_of)
+        return not head or not head.actor or head.phase == Phase.DEAD or head.record.info.created > record.info.created
 
     @handler
     async def warm(self, op: ops.Warm) -> None:

@@ -59,7 +59,7 @@ class Kernels:
         self.entries: dict[str, Entry] = {}
         self.records = Records(store, self.tasks)
         self.pool = Pool(backend, lambda: self.config, build, store, self.tasks)
-        self.placer = Placer(backend, lambda: self.config, self.pool, self.on_node, self._park, self.tasks)
+        self.placer = Placer(backend, lambda: self.config, self.pool, self.on_node, self._park, self._info, self.tasks)
         self.checkpoints = Checkpoints(self)
         self.accounts = Accounts(UsageTable(store.folder), metrics)
         self.audit = Audit(store.folder)
@@ -189,6 +189,9 @@ class Kernels:
 
     async def on_node(self, node: Node) -> list[KernelInfo]:
         return await asyncio.gather(*(self.describe(self.entries[key]) for key in node.held if key in self.entries))
+
+    def _info(self, key: str) -> KernelInfo | None:
+        return self.entries[key].record.info if key in self.entries else None
 
     async def _park(self, info: KernelInfo) -> None:
         await self.refresh(self.entries[info.id], Park())

@@ -92,6 +92,8 @@ class Moves:
 
     async def resize(self, entry: Entry, op: ResizeKernel, resized: Callable[[Request], Request]) -> Report:
         """`resized` gives the new request from the old one, which may change while this waits for its turn."""
+        if entry.record.request.worker_of:
+            raise InvalidRequest("A Ray worker has its profile's size. Call ray_workers() with another profile.")
         return await entry.run(self._resize(entry, op, resized))
 
     async def resize_dead(self, entry: Entry, new: Request) -> Report:
@@ -141,6 +143,9 @@ class Moves:
         await entry.changes.until(lambda: entry.phase in _AT_REST)
         if entry.phase == Phase.HIBERNATED:
             return Report()
+        if entry.record.request.worker_of:
+            await kernels.end(entry, End("it was to hibernate, and a Ray worker has nothing to save", closes=True))
+            raise entry.died()
         why = cause or ("it is idle" if if_idle else "a client asked")
         async with self._changing(entry, Phase.HIBERNATING, why) as actor:
             assert actor

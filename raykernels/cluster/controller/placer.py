@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 import logging
 import time
 import uuid
@@ -18,7 +19,7 @@ from ...model import ISOLATED, KernelInfo, Request, Resources
 from ...net.retry import Backoff
 from ...net.rpc import ActorDied
 from ...net.tasks import TaskGroup, within
-from ...policy import admission, capacity, queue
+from ...policy import admission, capacity, holders, queue
 from ...policy.admission import covers
 from ...policy.capacity import Capacity, Node, shortfall
 from ...policy.queue import FairQueue, Ticket
@@ -85,9 +86,10 @@ class Placer:
         pool: Pool,
         describe: Callable[[Node], Awaitable[list[KernelInfo]]],
         park: Callable[[KernelInfo], Awaitable[None]],
+        info_of: Callable[[str], KernelInfo | None],
         tasks: TaskGroup,
     ) -> None:
-        self._backend, self._tasks = backend, tasks
+        self._backend, self._tasks, self._info_of = backend, tasks, info_of
         self._config, self._pool, self._describe, self._park = config, pool, describe, park
         self.capacity, self.queue = Capacity(), FairQueue()
         self.growth: Sequence[admission.Shape] | None = []
@@ -138,9 +140,8 @@ class Placer:
         The node `home`, which has the kernel's checkpoints, is taken if it has room.
         """
         request, began, crashes = assignment.request, time.time(), 0
-        waiter = _Waiter(
-            Ticket(key, request.namespace, request.resources, request.label_selector, began), say, home=home
-        )
+        ticket = Ticket(key, request.namespace, request.resources, request.label_selector, began, bool(request.grant))
+        waiter = _Waiter(ticket, say, home=home)
         backoff = Backoff(f"take resources from batch work for {key}", RETRY_EVERY, 2 * RETRY_EVERY)
         while True:
             choice = await self._wait(waiter, request, began + request.timeout)
@@ -259,7 +260,22 @@ class Placer:
         if not short:
             return f"{want}, behind requests that have waited longer.{more}"
         free = format_resources({name: max(0, ticket.want[name] - lack) for name, lack in short.items()})
-        return f"{want}: {'its node' if pinned else 'the node with most room'} has {free} free.{more}"
+        where = "its node" if pinned else "the node with most room"
+        return f"{want}: {where} has {free} free.{self._holders(ticket, best, short)}{more}"
+
+    def _holders(self, ticket: Ticket, node: Node, short: Resources) -> str:
+        others = ((self._info_of(key), held) for key, held in node.held.items() if not ticket.kernel.startswith(key))
+        kernels = [(info, held) for info, held in others if info]
+        jobs = self._preemptible.holders.get(node, []) if self._config().preemption.enabled else []
+        text = holders.describe(short, kernels, jobs, ticket.namespace if ticket.is_of_user else None)
+        if not self._config().preemption.enabled and any(node.unheld[name] > node.free.get(name, 0) for name in short):
+            text += " Batch work keeps what it has, since preemption is off."
+        return f" {text.strip()}" if text else ""
+
+    def shortage_in_full(self, kernel: str) -> str | None:
+        """Why a credential user's kernel waits, with the names that only the administrator is shown."""
+        tickets = (ticket for ticket in self._waiters if ticket.is_of_user and ticket.kernel.startswith(kernel))
+        return next((self.shortage(dataclasses.replace(ticket, is_of_user=False)) for ticket in tickets), None)
 
     async def _pump(self) -> None:
         while True:

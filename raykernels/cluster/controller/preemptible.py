@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Iterable
+from weakref import WeakKeyDictionary
 
 from ... import logs
 from ...errors import RayKernelsError
@@ -13,6 +14,7 @@ from ...net.rpc import ActorDied
 from ...net.tasks import TaskGroup, limited
 from ...policy import capacity
 from ...policy.capacity import Node
+from ...policy.holders import Holder
 from ..preemption_ops import MeasurePreemptible, Preemptible
 from .pool import Pool
 
@@ -25,6 +27,7 @@ class PreemptibleCapacity:
         self._pool, self._tasks = pool, tasks
         self._heard: dict[str, tuple[Preemptible, float]] = {}
         self._renewing: dict[str, asyncio.Task[Preemptible]] = {}
+        self.holders: WeakKeyDictionary[Node, list[Holder]] = WeakKeyDictionary()
 
     def _last(self, node: Node) -> tuple[Preemptible, float]:
         answer, at = self._heard.get(node.id, (Preemptible(), float("-inf")))
@@ -43,6 +46,7 @@ class PreemptibleCapacity:
                 answer = await limited(10, preemptor.call(MeasurePreemptible()))
                 break
         self._heard[node.id] = answer, asked
+        self.holders[node] = answer.holders
         return answer
 
     def tend(self, nodes: Iterable[Node]) -> None:

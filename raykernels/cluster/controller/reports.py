@@ -48,7 +48,8 @@ class Reports:
             return Room(False, reason="The kernel is leaving its node.")
         if choice is None:
             node.promised[record.id] = (time.time() + 1, want)
-            ticket = Ticket(record.id, record.info.namespace, want, {"ray.io/node-id": node.id}, time.time())
+            here = {"ray.io/node-id": node.id}
+            ticket = Ticket(record.id, record.info.namespace, want, here, time.time(), bool(record.request.grant))
             return Room(False, reason=placer.shortage(ticket, pinned=True))
         node.promised.pop(record.id, None)
         placer.account(node.id, record.id, record.request.resources)

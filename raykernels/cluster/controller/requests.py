@@ -149,6 +149,8 @@ class Requests:
 
     def _create(self, op: Connect, asked: Request, previous: Record | None, principal: Principal) -> None:
         principal.check_namespace(asked.namespace)
+        if not principal.service:
+            asked = replace(asked, worker_of=None)
         if not re.fullmatch(r"[0-9a-f]{12,32}", op.id):
             raise InvalidRequest("A kernel's id must be 12 to 32 hexadecimal digits.")
         if op.owner and len(op.owner.client) > 64:
@@ -160,6 +162,9 @@ class Requests:
             self._kernels.backend.compose(request.runtime_env)
         of_profile = admission.profile_of(request, self._kernels.config).packages
         owner = None if request.detached else op.owner
+        label = owner.label[:200] if owner else None
+        if head := self._kernels.entries.get(request.worker_of or ""):
+            label = f"the kernel {head.record.info.name}"
         info = KernelInfo(
             id=op.id,
             name=request.name,
@@ -168,7 +173,7 @@ class Requests:
             resources=request.resources,
             profile=request.profile,
             isolation=request.isolation,
-            owner=owner and owner.label[:200],  # type: ignore[arg-type]
+            owner=label,
             created=time.time(),
             packages=of_profile if isinstance(of_profile, str) else None,  # the client is to read that file
         )
@@ -297,4 +302,6 @@ class Requests:
 
     @handler
     async def explain(self, op: public.Explain, principal: Principal) -> list[tuple[float, str]]:
-        return self._entry(op.id, principal).record.story
+        story = self._entry(op.id, principal).record.story
+        in_full = None if principal.grant else self._kernels.placer.shortage_in_full(op.id)
+        return [*story, (time.time(), in_full)] if in_full else story

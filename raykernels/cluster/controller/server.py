@@ -11,6 +11,7 @@ from .drains import Drains
 from .housekeeping import Housekeeper
 from .kernels import Kernels
 from .moves import Moves
+from .ray_workers import RayWorkers
 from .recovery import recover
 from .reporting import Reporting
 from .reports import Reports
@@ -31,7 +32,7 @@ class Server:
         # The relay keeps a credential's user from the operator's operations.
         public = (requests, kernels.checkpoints, self._configuring, drains, Closing(kernels, moves), Reporting(kernels))
         self._for_clients = Dispatcher(*public)
-        self._for_actors = Dispatcher(*public, Reports(kernels, moves), self.housekeeper)
+        self._for_actors = Dispatcher(*public, Reports(kernels, moves), RayWorkers(kernels, requests), self.housekeeper)
 
     def add(self, handlers: object) -> None:
         """Answer further operations, for clients and actors alike."""

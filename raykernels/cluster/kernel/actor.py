@@ -26,5 +26,6 @@ class KernelActor(actors.Served):
             service_env,
             accelerators.kinds(),
             accelerators.variables,
+            ray.util.get_node_ip_address(),
         )
         self.dispatcher = Spare(name, Backend(), node, this.kill).dispatcher

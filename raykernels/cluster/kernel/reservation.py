@@ -60,7 +60,9 @@ def _kinds(resources: Resources) -> list[Resources]:
 
 
 class Reservation:
-    def __init__(self, backend: Backend, actor: str, kernel: KernelInfo) -> None:
+    def __init__(self, backend: Backend, actor: str, kernel: KernelInfo, *, names_jobs: bool) -> None:
+        """`names_jobs` says whether the kernel's user may learn whose work made room."""
+        self._names_jobs = names_jobs
         self._backend, self._id, self._node_id = backend, kernel.id, kernel.node_id or ""
         self._label = f"{kernel.namespace}/{kernel.name}"
         self._prefix = f"{HELD_BY}{actor}-"
@@ -99,6 +101,9 @@ class Reservation:
     async def _preemptor(self) -> Handle | None:
         return await self._backend.find_actor(f"preemptor-{self._node_id}")
 
+    def _tell(self, story: list[str], without_names: str) -> None:
+        self.story += story if self._names_jobs or not story else [without_names]
+
     def _ask(self, resources: Resources) -> Group:
         name = self._prefix + uuid.uuid4().hex[:8]
         return self._backend.create_group(name, resources, {"ray.io/node-id": self._node_id})
@@ -132,7 +137,7 @@ class Reservation:
             if need:
                 taken, story = await self._backend.evict(await self._preemptor(), self._label, need, EVICT_WITHIN)
                 parts += [_Part(held.resources, placeholder=held, devices=held.devices) for held in taken]
-                self.story += story
+                self._tell(story, "Evicted batch work.")
             for part in parts:
                 part.devices = await part.group.devices() if part.group else part.devices
             while parts:
@@ -196,7 +201,7 @@ class Reservation:
                     await preemptor.call(loan)
                     self._tasks.spawn(self._renew(loan, preemptor))
                 else:
-                    self.story += await preemptor.call(EndLoan(self._id))
+                    self._tell(await preemptor.call(EndLoan(self._id)), "Borrowed CPUs from batch work.")
                 self._loan = loan
 
     async def _renew(self, loan: Borrow, preemptor: Handle) -> None:

@@ -13,6 +13,7 @@ from ...net.retry import Backoff
 from ...net.rpc import Dispatcher, handler, prepare_handlers
 from ...net.tasks import within
 from ...node.linux import shm
+from ...node.supervisor import private_ray
 from ...node.supervisor.clients import Clients
 from ...node.supervisor.confinement import RayNode
 from ...node.supervisor.handlers import ForClients, ForController, ForKernel
@@ -78,7 +79,7 @@ class Spare:
             return Host(assignment, op.template, self._slot, self._ray, controller)
 
         controller, request = self._backend.controller, op.assignment.request
-        reservation = Reservation(self._backend, self._name, op.assignment.info)
+        reservation = Reservation(self._backend, self._name, op.assignment.info, names_jobs=not request.grant)
         supervisor = Supervisor(self._name, op, controller, self._clients, reservation, make_host, self._close)
         supervisor.host.prewarm()
         if op.group and op.split:
@@ -98,9 +99,17 @@ class Spare:
         for handlers in (ForClients(supervisor, _store_warning), *supervisor.host.services):
             self._link.add(handlers)
         supervisor.inside.add(ForKernel(supervisor))
+        if request.isolation != "process":
+            self._serve_private_ray(supervisor)
         supervisor.begin()
         supervisor.tasks.spawn(Watch(supervisor).run())
         return supervisor.status()
+
+    def _serve_private_ray(self, supervisor: Supervisor) -> None:
+        if supervisor.request.worker_of:
+            self.dispatcher.add(private_ray.Worker(supervisor))
+        else:
+            supervisor.inside.add(private_ray.Head(supervisor, self._ray.ip, self._backend.find_actor))
 
     def _close(self) -> None:
         self._clients.close()

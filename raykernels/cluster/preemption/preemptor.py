@@ -16,7 +16,7 @@ from ...errors import InvalidRequest, RayKernelsError
 from ...net.rpc import Dispatcher, handler
 from ...net.tasks import within
 from ...node.linux import pauses
-from ...policy import batch, eviction
+from ...policy import batch, eviction, holders
 from ...policy.batch import Demand, Worker
 from ...policy.eviction import Step
 from ...units import format_duration, format_resources
@@ -24,7 +24,7 @@ from ...wire.calls import decode
 from ...wire.service import Configure
 from .. import actors
 from ..preemption_ops import Borrow, EndLoan, Evict, MeasurePreemptible, PlanEviction, Preemptible, WasOutrun
-from ..private.workers import Raylet, task_name, tell_driver
+from ..private.workers import Raylet, remove_group, task_name, tell_driver
 
 log = logging.getLogger(__name__)
 
@@ -94,7 +94,9 @@ class Preemptor(actors.Served):
                     worker.job, "wish", f"{batch.VARIABLE}={worker.wish!r} counts as never. Use never, pause or evict."
                 )
         cpus = sum(worker.cpus for worker in batch.lenders(workers, self._settings))
-        return Preemptible(round(cpus, 4), eviction.evictable(workers, self._settings))
+        groups = await asyncio.to_thread(self._raylet.groups)
+        evictable = eviction.evictable(eviction.candidates(workers, groups, self._settings), self._settings)
+        return Preemptible(round(cpus, 4), evictable, holders.of_batch(workers, groups, self._settings))
 
     @handler
     async def borrow(self, op: Borrow) -> None:
@@ -125,6 +127,7 @@ class Preemptor(actors.Served):
     async def plan(self, op: PlanEviction) -> Step:
         need, workers = op.need, await self._list()
         free = await asyncio.to_thread(self._raylet.free, workers)
+        workers = await self._candidates(workers)
         if step := eviction.next_step(need, free, workers, self._settings):
             return step
         short = eviction.lacking(need, eviction.usable(need, free, workers))
@@ -141,25 +144,30 @@ class Preemptor(actors.Served):
         # The caller's placeholders must be in the raylet's queue first, and Ray has no word for that. They were sent
         # before this call was, and the listing is a round trip through the same raylet.
         await asyncio.sleep(_TICK)
-        workers = {worker.pid: worker for worker in await self._list()}
+        workers = {worker.pid: worker for worker in await self._candidates(await self._list())}
         story = []
         for victim in op.step.victims:
             worker = workers.get(victim.pid)
             if not worker or worker.turn != victim.turn or batch.consent(worker, self._settings) != "evict":
                 continue
-            for process in list(pauses.family(self._workers[worker.pid][1])):
-                with logs.ignoring(f"kill the process {process.pid}", psutil.Error):
-                    process.kill()
-            self._count.inc(tags={"kind": "evict"})
             what = f"{'actor' if worker.actor else 'task'} {worker.name} (pid {worker.pid})"
+            if worker.is_whole_group:
+                await asyncio.to_thread(remove_group, worker.group)
+                what, done = f"the placement group of {what}", "Removed"
+                then = "Ray Tune and Ray Train begin again from a checkpoint, if their FailureConfig allows."
+            else:
+                for process in list(pauses.family(self._workers[worker.pid][1])):
+                    with logs.ignoring(f"kill the process {process.pid}", psutil.Error):
+                        process.kill()
+                done, then = "Killed", f"Ray runs it again if it has {'restarts' if worker.actor else 'retries'} left."
+            self._count.inc(tags={"kind": "evict"})
             held = f"held {format_resources(worker.resources)} for about {format_duration(worker.age)}"
             story.append(f"Evicted {what} of {_named([worker.job])}, which had {held}.")
             self._tell(
                 worker.job,
                 what,
-                f"Killed {what}, which had {held}, to make room for the kernel {op.label}. Ray runs it again if it has "
-                f"{'restarts' if worker.actor else 'retries'} left. {batch.VARIABLE}=pause or never in the job's "
-                "runtime_env forbids this.",
+                f"{done} {what}, which had {held}, to make room for the kernel {op.label}. {then} "
+                f"{batch.VARIABLE}=pause or never in the job's runtime_env forbids this.",
             )
         return story
 
@@ -169,6 +177,10 @@ class Preemptor(actors.Served):
         if any(op.token in worker.resources for worker in workers):
             return False
         return bool(eviction.lacking(op.resources, await asyncio.to_thread(self._raylet.free, workers)))
+
+    async def _candidates(self, workers: list[Worker]) -> list[Worker]:
+        groups = await asyncio.to_thread(self._raylet.groups) if any(worker.group for worker in workers) else []
+        return eviction.candidates(workers, groups, self._settings)
 
     def _known(self) -> list[Worker]:
         return [worker for worker, _ in self._workers.values()]

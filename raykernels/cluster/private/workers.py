@@ -9,20 +9,22 @@ from typing import Any
 
 import psutil
 import ray
+from msgspec.structs import replace
 from ray._common.network_utils import build_address
 from ray._private import state
 from ray._private.utils import publish_error_to_driver
 from ray.core.generated.common_pb2 import WORKER  # type: ignore[attr-defined]
-from ray.core.generated.gcs_pb2 import ActorTableData  # type: ignore[attr-defined]
+from ray.core.generated.gcs_pb2 import ActorTableData, PlacementGroupTableData  # type: ignore[attr-defined]
 from ray.experimental.internal_kv import internal_kv_get_gcs_client
+from ray.util.placement_group import PlacementGroup, remove_placement_group
 
 from ...errors import RayKernelsError
-from ...model import Resources
-from ...policy.batch import VARIABLE, Actor, Worker
+from ...model import RAY_NAMESPACE, Resources
+from ...policy.batch import VARIABLE, Actor, Group, Worker
 from ...policy.eviction import lacking, total
 
 # A bundle's resources are listed twice: with its index, and without.
-_BUNDLED = re.compile(r"(?P<resource>.+)_group_(?P<index>\d+_)?[0-9a-f]{36}")
+_BUNDLED = re.compile(r"(?P<resource>.+)_group_(?P<index>\d+_)?(?P<group>[0-9a-f]{36})")
 _TIMEOUT = 3
 
 
@@ -64,15 +66,39 @@ class Raylet:
                     continue
         return found
 
+    def _resources(self) -> tuple[Resources, dict[str, Resources]]:
+        """Return the node's own resources, and what each placement group has reserved of them."""
+        own: Resources = {}
+        groups: dict[str, Resources] = {}
+        for name, amount in state.total_resources_per_node().get(self._node_id, {}).items():
+            if not (match := _BUNDLED.fullmatch(name)):
+                own[name] = amount
+            elif not match["index"] and match["resource"] != "bundle":
+                groups.setdefault(match["group"], {})[match["resource"]] = amount
+        return own, groups
+
     def free(self, workers: list[Worker]) -> Resources:
         """Return the resources that neither `workers` nor a placement group has, a starting worker's included."""
-        resources = state.total_resources_per_node().get(self._node_id, {})
-        matches = {name: _BUNDLED.fullmatch(name) for name in resources}
-        bundles = [
-            {match["resource"]: resources[name]} for name, match in matches.items() if match and not match["index"]
-        ]
-        held = total([*bundles, *(worker.resources for worker in workers if not worker.grouped)])
-        return lacking({name: resources[name] for name, match in matches.items() if not match}, held)
+        own, groups = self._resources()
+        return lacking(own, total([*groups.values(), *(worker.resources for worker in workers if not worker.group)]))
+
+    def groups(self) -> list[Group]:
+        """Return the placement groups that have a part of this node, but for those of kernels."""
+        found = ((_group(key), resources) for key, resources in self._resources()[1].items())
+        return [replace(group, resources=resources) for group, resources in found if group]
+
+
+@functools.lru_cache(maxsize=4096)
+def _group(key: str) -> Group | None:
+    record = state.state._connect_and_get_accessor().get_placement_group_info(ray.PlacementGroupID.from_hex(key))
+    data = PlacementGroupTableData.FromString(record or b"")
+    is_batch = record and data.ray_namespace != RAY_NAMESPACE
+    return Group(key, data.creator_job_id.hex(), {}, data.is_detached) if is_batch else None
+
+
+def remove_group(key: str) -> None:
+    """Ray kills the group's workers on every node, and frees its resources."""
+    remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(key)))
 
 
 def task_name(process: psutil.Process) -> str | None:
@@ -91,12 +117,13 @@ def tell_driver(job: str, text: str) -> None:
 def _describe(stats: Any, process: psutil.Process) -> Worker:
     resources: Resources = {}
     gpus = {}
-    grouped = False
+    group = ""
     for resource, allocation in stats.used_resources.items():
         shares = {slot.slot: slot.allocation for slot in allocation.resource_slots}
         if match := _BUNDLED.fullmatch(resource):
-            resource, grouped = match["resource"], True
-        resources[resource] = sum(shares.values())
+            resource, group = match["resource"], match["group"]
+        if resource != "bundle":
+            resources[resource] = sum(shares.values())
         if resource == "GPU":
             gpus = shares
     name = task_name(process)
@@ -114,7 +141,7 @@ def _describe(stats: Any, process: psutil.Process) -> Worker:
         resources=resources,
         gpus=gpus,
         actor=_actor(stats.actor_id) if is_actor else None,
-        grouped=grouped,
+        group=group,
         wish=wish,
         turn=turn,
         # Ray does not say when a task began. GPU tasks and actors get a new process; others share theirs in turn.

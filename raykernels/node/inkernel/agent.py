@@ -63,6 +63,10 @@ class _Agent:
                 from .running import gpu_used
 
                 return lambda: {"used": gpu_used()}
+            case "join_ray":
+                from .private_ray import join
+
+                return join
             case "push":
                 self._checkpoints.note_change()
                 return functools.partial(self._transfers.push, buffers)

@@ -6,18 +6,19 @@ import os
 from typing import NoReturn
 
 from ...errors import AccessDenied
+from ..protocol import PRIVATE_RAY_HOOK
 
 HOOK = f"{__name__}.hook"
 _HOOK_OF_0_1 = "raykernels.node.sandbox.no_ray.hook"
 
 
 def applies() -> bool:
-    """Whether this process is in such a sandbox."""
-    return os.environ.get("RAY_RUNTIME_ENV_HOOK") in (HOOK, _HOOK_OF_0_1)
+    """Whether this process is in a sandbox that has no access to the cluster, though it may have a private Ray."""
+    return os.environ.get("RAY_RUNTIME_ENV_HOOK") in (HOOK, _HOOK_OF_0_1, PRIVATE_RAY_HOOK)
 
 
 def hook(runtime_env: object) -> NoReturn:
     raise AccessDenied(
-        "ray.init() cannot join the cluster from a sandboxed kernel: Ray's token would let it into every other "
-        "kernel. Use a profile with `ray = true`, which the cluster's operator can offer to a trusted team."
+        'This kernel\'s profile allows no Ray. Use one with `ray = "private"`, which gives a kernel a Ray of its own, '
+        "or ask the cluster's operator. `ray = true` lets a trusted team join the whole cluster."
     )

@@ -20,7 +20,7 @@ from typing import Any, Literal, NamedTuple
 import psutil
 
 from ..linux import children
-from . import own
+from . import own, private_ray, ray_workers
 
 GPU_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/render", "/dev/dxg", "/dev/accel")
 
@@ -73,7 +73,8 @@ class Activity(NamedTuple):
         ]
         pids = {worker.pid for worker in workers if not isinstance(worker, threading.Thread)}
         when = time.clock_gettime(time.CLOCK_BOOTTIME) if sys.platform == "linux" else math.inf
-        return cls(os.getpid(), _root(), when, threads, [*_tasks(), *_kernels(), *_timers()], is_waiting, pids)
+        others = [*_tasks(), *_kernels(), *_timers(), *_ray_workers()]
+        return cls(os.getpid(), _root(), when, threads, others, is_waiting, pids)
 
 
 at_fork: Activity | None = None
@@ -158,6 +159,8 @@ def _processes(activity: Activity) -> Iterator[Work]:
 def _is_helper(process: psutil.Process, kernel: int) -> bool:
     command = " ".join(process.cmdline())
     if any(ours in command for ours in _OUR_COMMANDS):
+        return True
+    if private_ray.is_started_here() and private_ray.is_daemon(command):
         return True
     # What a fork server forks has the same command line.
     return process.ppid() == kernel and any(helper in command for helper in _HELPER_COMMANDS)
@@ -256,3 +259,8 @@ def _kernels() -> Iterator[Work]:
 def _timers() -> Iterator[Work]:
     if signal.getitimer(signal.ITIMER_REAL)[0]:
         yield Work("timer SIGALRM", "it has yet to go off")
+
+
+def _ray_workers() -> Iterator[Work]:
+    if ray_workers.are_working():
+        yield Work("Ray workers", "they are running tasks or actors", ("ray_workers",))

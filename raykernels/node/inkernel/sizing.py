@@ -10,6 +10,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from ..protocol import PRIVATE_RAY_HOOK
+
 _ONLY_FOR_A_NEW_CLUSTER = (
     *("num_cpus", "num_gpus", "resources", "labels", "object_store_memory"),
     *("_memory", "_system_config", "_node_name", "_enable_object_reconstruction"),
@@ -69,6 +71,8 @@ def _wrap_init(ray: Any) -> None:
 
     @functools.wraps(stock)
     def init(address: str | None = None, **options: Any) -> Any:
+        if address == "auto" and os.environ.get("RAY_RUNTIME_ENV_HOOK") == PRIVATE_RAY_HOOK:
+            address = None  # the cluster that it means is the kernel's own
         joins = address is None and os.environ.get("RAY_ADDRESS", "local") != "local"
         ignored = [name for name in _ONLY_FOR_A_NEW_CLUSTER if joins and options.pop(name, None)]
         if not ray.is_initialized():

@@ -16,6 +16,7 @@ LEAF = "ray-node"
 """Under cgroup v2, the child that holds the node's own processes, beside the kernels' cgroups."""
 _MEMORY_LIMITS = ("memory.limit_in_bytes", "memory.max")
 _STEP = 16 * 2**20
+_MOST_WEIGHT = 10_000
 
 
 def _own(controller: str) -> Path | None:
@@ -57,6 +58,8 @@ def _passes_down(folder: Path, controller: str) -> bool:
                 (leaf / "cgroup.procs").write_text(pid)
         with contextlib.suppress(OSError):
             control.write_text(f"+{controller}")
+            if controller == "cpu":  # all of the node's batch work is in there, beside one cgroup for each kernel
+                (leaf / "cpu.weight").write_text(str(min(100 * (os.cpu_count() or 1), _MOST_WEIGHT)))
             return True
     return False
 
@@ -66,7 +69,7 @@ def possible(controller: str) -> bool:
 
 
 def _made(pattern: str) -> Iterator[Path]:
-    for parent in filter(None, {_own("memory"), _own("pids")}):
+    for parent in filter(None, {_own("memory"), _own("pids"), _own("cpu")}):
         yield from parent.glob(pattern)
 
 
@@ -117,6 +120,22 @@ class CgroupLimit:
         with contextlib.suppress(OSError):
             if (limits.limit or self.active) and self._group("memory"):
                 self._write()
+        with contextlib.suppress(OSError):
+            # Under v2 one cgroup serves every controller, so it has a weight whether or not the kernel needs one.
+            is_v2 = any((folder / "cgroup.controllers").exists() for folder in self._groups.values())
+            if (limits.yields or is_v2 or self.weighs_cpu) and (folder := self._group("cpu")):
+                self._write_weight(folder)
+
+    @property
+    def weighs_cpu(self) -> bool:
+        return "cpu" in self._groups
+
+    def _write_weight(self, folder: Path) -> None:
+        cpus = max(self.limits.cpus, 1)
+        if (weight := folder / "cpu.weight").exists():
+            weight.write_text("1" if self.limits.yields else str(min(int(1000 * cpus), _MOST_WEIGHT)))
+        else:
+            (folder / "cpu.shares").write_text("2" if self.limits.yields else str(int(1024 * cpus)))
 
     def _group(self, controller: str) -> Path | None:
         if controller not in self._groups and (parent := _own(controller)):

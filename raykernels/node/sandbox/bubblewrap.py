@@ -137,4 +137,4 @@ class Bubblewrap(Box):
     def answer_dial(self) -> None:
         assert self.dialer
         with self.dialer.accept()[0] as connection:
-            self._network.give_sockets(connection)
+            self._network.answer(connection)

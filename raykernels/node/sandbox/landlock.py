@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
 import os
 import stat
 import struct
@@ -11,7 +13,7 @@ from pathlib import Path
 from ...errors import IsolationUnavailable
 from ...model import SandboxInfo
 from ..linux import children
-from ..protocol import SandboxSpec
+from ..protocol import SHM_VARIABLE, SandboxSpec
 from . import device_files, linux, view
 from .box import SHARED_NETWORK, Box
 
@@ -25,6 +27,8 @@ _OF_FILES = _EXECUTE | _WRITE | _READ | _TRUNCATE | _IOCTL | _CONNECT
 _DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
 _PROC = ("cpuinfo", "meminfo", "stat", "loadavg", "uptime", "version", "devices", "modules", "sys", "driver")
 _PROC_SELF = ("status", "stat", "statm", "maps", "smaps", "cmdline", "fd", "cgroup", "mountinfo", "limits", "auxv")
+# Libraries such as Ray read the container's limits from these, and fail on a file that exists and cannot be read.
+_CGROUP = ("memory.*", "cpu.*", "cpuset.*", "memory/memory.*", "cpu*/cpu*.*")
 
 
 def abi() -> int:
@@ -55,6 +59,16 @@ def hide_abstract_sockets() -> None:
     """Block the node's abstract Unix sockets, which a sandbox that shares the node's network could reach."""
     if abi() >= _SCOPES_FROM:
         _restrict(0, _ABSTRACT_SOCKETS, {})
+
+
+def _listable_shm(scratch: str) -> Path | None:
+    """Make a namespace's own folder in /dev/shm. Ray lists the folder of its object store, and /dev/shm is hidden."""
+    folder = Path("/dev/shm", f"raykernels-{hashlib.sha256(os.fsencode(scratch)).hexdigest()[:16]}")
+    with contextlib.suppress(OSError):
+        folder.mkdir(mode=0o700, exist_ok=True)
+        if stat.S_ISDIR((found := folder.lstat()).st_mode) and found.st_uid == os.getuid():
+            return folder
+    return None
 
 
 class Landlock(Box):
@@ -94,6 +108,8 @@ class Landlock(Box):
             )
         super().__init__(spec, home)
         self.variables["RAYKERNELS_TERMINALS"] = "off"
+        self._shm = _listable_shm(spec.scratch)
+        self.variables[SHM_VARIABLE] = str(self._shm or self.tmp)
 
     def fork(self, run: Callable[[], object], close: Collection[children.Closable]) -> int:
         knows_sockets = abi() >= _SOCKETS_FROM
@@ -102,10 +118,12 @@ class Landlock(Box):
         # Where sockets are open to whoever knows their path, /proc/net/unix must not tell it.
         named = [*(Path("/proc", name) for name in _PROC), *(Path("/proc/self", name) for name in _PROC_SELF)]
         proc = [Path("/proc")] if knows_sockets else named
-        rules = dict.fromkeys([*view.readable(self.spec), *proc], _EXECUTE | _READ | _LIST)
+        limits = [file for pattern in _CGROUP for file in Path("/sys/fs/cgroup").glob(pattern) if file.is_file()]
+        rules = dict.fromkeys([*view.readable(self.spec), *proc, *limits], _EXECUTE | _READ | _LIST)
         rules |= dict.fromkeys(map(Path, [*_DEVICES, *device_files.with_shared(self.spec.gpus)]), _OF_FILES)
         rules[Path("/proc/self/task")] = _WRITE | _TRUNCATE  # CUDA names its threads there, and fails if it cannot
         rules[Path("/dev/shm")] = _READ | _WRITE | _TRUNCATE | _MAKE_FILE | _REMOVE  # semaphores need it
+        rules |= {self._shm: _LIST} if self._shm else {}
         rules |= dict.fromkeys([*view.writable(self.spec), self.folder, self.tmp], everything)
 
         def inside() -> None:

@@ -1,4 +1,4 @@
-"""A sandbox's own network: the way out through pasta, and the way in for forwarded ports."""
+"""A sandbox's own network: the way out through pasta, and the ways in for forwarded ports and a private Ray."""
 
 from __future__ import annotations
 
@@ -25,6 +25,11 @@ RESOLVER = Path("/etc/resolv.conf")
 _DNS_FORWARDER = "192.0.2.53"
 """pasta passes what is sent here to the node's name server."""
 _NS_GET_USERNS = 0xB701
+RAY_NETWORK = ipaddress.ip_network("198.18.0.0/16")
+"""The addresses of a private Ray's nodes. This range is set aside for tests of networks, and is never routed."""
+MTU = 65535
+_INTERFACE = b"ray0"
+_FOR_SOCKETS = bytes(4)
 
 
 def kind(spec: SandboxSpec) -> Literal["outbound", "none", "node"]:
@@ -111,16 +116,37 @@ class Network:
         if not self._within(lambda: _prohibit(block)):
             raise IsolationUnavailable("The sandbox's routes could not be set. Check [sandbox] block in the config.")
 
-    def give_sockets(self, connection: socket.socket) -> None:
-        """Send an unconnected IPv4 socket and an IPv6 one. A socket stays in the namespace where it was made."""
+    def answer(self, connection: socket.socket) -> None:
+        """Make what the actor asks for: an interface with the address that it sends, or else two sockets."""
+        address = connection.recv(4, socket.MSG_WAITALL)
 
         def give() -> None:
-            made = [socket.socket()]
-            with contextlib.suppress(OSError):
-                made.append(socket.socket(socket.AF_INET6))
-            socket.send_fds(connection, [b"!"], [each.fileno() for each in made])
+            made = _sockets() if address == _FOR_SOCKETS else [_interface(address)]
+            socket.send_fds(connection, [b"!"], made)
 
         self._within(give)
+
+
+def _sockets() -> list[int]:
+    """Return an unconnected IPv4 socket and an IPv6 one. A socket stays in the namespace where it was made."""
+    made = [socket.socket().detach()]
+    with contextlib.suppress(OSError):
+        made.append(socket.socket(socket.AF_INET6).detach())
+    return made
+
+
+def _interface(address: bytes) -> int:
+    """Make a tun interface on RAY_NETWORK, and return the descriptor on which its packets are read and written."""
+    attach, without_header = 0x400454CA, 0x1001
+    set_address, set_mask, set_mtu, set_flags, up = 0x8916, 0x891C, 0x8922, 0x8914, 0x41
+    descriptor = os.open("/dev/net/tun", os.O_RDWR)
+    fcntl.ioctl(descriptor, attach, struct.pack("16sH22x", _INTERFACE, without_header))
+    with socket.socket() as control:
+        for request, value in ((set_address, address), (set_mask, RAY_NETWORK.netmask.packed)):
+            fcntl.ioctl(control, request, struct.pack("16sH2x4s16x", _INTERFACE, socket.AF_INET, value))
+        fcntl.ioctl(control, set_mtu, struct.pack("16si20x", _INTERFACE, MTU))
+        fcntl.ioctl(control, set_flags, struct.pack("16sH22x", _INTERFACE, up))
+    return descriptor
 
 
 def _prohibit(networks: Iterable[str]) -> None:
@@ -138,12 +164,22 @@ def _prohibit(networks: Iterable[str]) -> None:
                 raise OSError(error, os.strerror(error))
 
 
-def socket_in(dialer: str, host: str) -> socket.socket:
-    """Get the actor a socket in the sandbox's network, of the family that `host` needs. This blocks."""
+def _ask(dialer: str, address: bytes) -> list[int]:
     with socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(10)
         connection.connect(dialer)
-        given = [socket.socket(fileno=descriptor) for descriptor in socket.recv_fds(connection, 1, 2)[1]]
+        connection.sendall(address)
+        return socket.recv_fds(connection, 1, 2)[1]
+
+
+def interface_in(dialer: str, address: str) -> int | None:
+    """Get the actor its end of a new interface in the sandbox, or None if the node has no tun device. This blocks."""
+    return next(iter(_ask(dialer, socket.inet_aton(address))), None)
+
+
+def socket_in(dialer: str, host: str) -> socket.socket:
+    """Get the actor a socket in the sandbox's network, of the family that `host` needs. This blocks."""
+    given = [socket.socket(fileno=descriptor) for descriptor in _ask(dialer, _FOR_SOCKETS)]
     wanted = given.pop(":" in host) if len(given) > (":" in host) else None
     for other in given:
         other.close()

@@ -15,7 +15,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from ..inkernel import forking, sizing
+from ..inkernel import forking, ray_workers, sizing
 from . import exempt
 from .changes import Change
 from .digests import digest, is_plain
@@ -138,6 +138,7 @@ def _compiler(ipython: Any) -> Any:
 
 _SETTINGS = {
     "ray.init": _Setting("ray", _ray_arguments, _join_ray),  # first, since a change may hold an object reference
+    "ray_workers": _Setting("ray", lambda m: ray_workers.wanted(), lambda m, saved: ray_workers.want_again(saved)),
     "umask": _Setting("os", _umask, lambda m, mask: m.umask(mask), is_inherited=True),
     "sys.argv": _Setting("sys", _arguments, lambda m, argv: setattr(m, "argv", argv or m.argv)),
     "temporary folder": _Setting("tempfile", _temporary_folder, lambda m, folder: setattr(m, "tempdir", folder)),

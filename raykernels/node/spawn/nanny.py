@@ -28,6 +28,7 @@ from ...packages.overlay import Overlay
 from .. import environment, protocol, sandbox
 from ..inkernel import kernel, packages
 from ..linux import cgroup_limit, children
+from ..linux.priority import Priority
 from ..protocol import Claim, Exited, Failed, Interrupt, Limits, Line, Peek, Progress, Ready, Recipe, SandboxSpec, Unfit
 from ..sandbox import isolation
 from ..sandbox.box import Box
@@ -46,6 +47,7 @@ class Nanny:
         self._home = self._folder = home
         self._box: Box | None = None
         self.cgroup_limit = cgroup_limit.CgroupLimit(home.name)
+        self._priority = Priority()
         self._signals = children.Signals()
         self._output, self._output_end = socket.socketpair()
         self._sockets = [self._output]
@@ -196,7 +198,9 @@ class Nanny:
         dialer = self._box and self._box.dialer
         watched += [dialer] if dialer else []
         while True:
-            readable = select.select(watched, [], [], CGROUP_TICK if self.cgroup_limit.active else None)[0]
+            self._follow_priority()
+            ticks = self.cgroup_limit.active or self._priority.is_lowered
+            readable = select.select(watched, [], [], CGROUP_TICK if ticks else None)[0]
             if (used := self.cgroup_limit.tripped()) and not self._blame_writers(used):
                 children.kill_children()
                 return Exited(-signal.SIGKILL, "", used, self.cgroup_limit.limits.limit)
@@ -225,6 +229,13 @@ class Nanny:
                     return order
                 elif self._pid > 1:
                     os.killpg(self._pid, signal.SIGINT)
+
+    def _follow_priority(self) -> None:
+        limits = self.cgroup_limit.limits
+        if limits.yields and not self.cgroup_limit.weighs_cpu:
+            self._priority.lower(limits.cpus)
+        else:
+            self._priority.restore()
 
     def _blame_writers(self, used: int) -> bool:
         """End the writers of checkpoints, which the cgroup kills first. Returns whether there were any."""

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import json
 import logging
 import os
+import secrets
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -18,21 +20,27 @@ from ... import logs, paths
 from ...checkpoints import local, retention
 from ...checkpoints.stores import S3
 from ...errors import InvalidRequest, IsolationUnavailable
-from ...model import Devices
+from ...model import ISOLATED, Devices
 from ...net.tasks import TaskGroup
 from ...policy.admission import profile_of
+from ...policy.cpu_account import CpuAccount
 from ...units import format_size
 from ...wire.service import Assignment
 from .. import environment
 from ..linux import cgroups
 from ..linux.children import descendants_of
-from ..protocol import Claim, Limits, Ready, SandboxSpec
+from ..protocol import GRANT_VARIABLE, PRIVATE_RAY_HOOK, Claim, Limits, Ready, SandboxSpec
 from ..sandbox import device_files, disk
 
 MIN_MARGIN = 128 * 2**20
 _SECRET_FILES = ("RAY_AUTH_TOKEN_PATH", "RAY_TLS_SERVER_KEY")
 _S3_KEY_FILES = ("AWS_*_FILE",)
 _RAY_FILES = ("RAY_AUTH_TOKEN_PATH", "RAY_TLS_*")
+_FOR_A_PRIVATE_RAY = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would skip the hook
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # without a network of its own, it listens only on loopback
+}
 
 
 @functools.cache
@@ -55,6 +63,7 @@ class RayNode(NamedTuple):
     accelerators: frozenset[str] = frozenset()
     """The names of the resources that Ray takes for accelerators."""
     accelerator_variables: Callable[[str, Sequence[str]], dict[str, str]] = lambda kind, ids: {}
+    ip: str = "127.0.0.1"
 
 
 class Confinement:
@@ -66,7 +75,10 @@ class Confinement:
         # Read once: a change of the config does not loosen a kernel that restarts.
         self._profile = profile_of(request, config) if self.sandboxed else None
         self._without_sandbox = self.whole_node and not config.sandbox.on_single_use_nodes
-        self.has_ray = self._profile is None or self._profile.ray
+        self.has_ray = self._profile is None or self._profile.holds_token
+        self.has_private_ray = self._profile is not None and self._profile.ray == "private"
+        self.private_token = secrets.token_hex(32)
+        self._account = CpuAccount()
         self.scratch = environment.scratch_for(config, request.namespace, sandboxed=not self.has_ray)
         self._shm = 0
         self._measuring: asyncio.Task[None] | None = None
@@ -80,6 +92,15 @@ class Confinement:
         default = self._assignment().config.sandbox.memory if self.sandboxed and not self.whole_node else 0
         return int(self._assignment().request.resources.get("memory", default))
 
+    @property
+    def cpus(self) -> float:
+        return self._ray.usable_cpus() if self.whole_node else self._assignment().request.resources.get("CPU", 0)
+
+    def charge(self, cores: float) -> None:
+        """Note how many cores the kernel has used since the last call."""
+        if self.sandboxed and not self.whole_node:
+            self._account.charge(cores, self.cpus, time.monotonic())
+
     def limits(self, *, saving: bool) -> Limits:
         limit = self.memory_limit
         # A save takes memory of its own, and the poll should come first otherwise.
@@ -87,7 +108,9 @@ class Confinement:
         # A cgroup charges the kernel for the pages of the object store that it is the first to touch.
         margin += int(_raylet().get("object_store_memory", 0)) if self.has_ray and limit else 0
         processes = self._assignment().config.sandbox.processes if self.sandboxed and not self.whole_node else 0
-        return Limits(limit, margin + self._shm, self.has_ray, processes) if limit or processes else Limits()
+        if not (limit or processes):
+            return Limits()
+        return Limits(limit, margin + self._shm, self.has_ray, processes, self.cpus, self._account.is_overdrawn)
 
     def _device_files(self, devices: Devices) -> tuple[str, ...]:
         if self.whole_node:
@@ -107,10 +130,17 @@ class Confinement:
 
     def grant(self, variables: dict[str, str], devices: Devices) -> dict[str, str]:
         """The variables that tell a kernel its grant, as it is seen from inside. `variables` are those for its CPUs."""
+        for_ray = {GRANT_VARIABLE: json.dumps(self._grant_of_ray())} if self.has_private_ray else {}
         if self.whole_node:
-            threads = environment.thread_variables(self._ray.usable_cpus())
-            return {name: count for name, count in threads.items() if name in variables}
-        return variables | self.device_variables(devices)
+            threads = environment.thread_variables(self.cpus)
+            return {name: count for name, count in threads.items() if name in variables} | for_ray
+        return variables | self.device_variables(devices) | for_ray
+
+    def _grant_of_ray(self) -> dict[str, float]:
+        """On a node of its own, the kernel's Ray counts the GPUs by itself."""
+        resources = {name: amount for name, amount in self._assignment().request.resources.items() if name != ISOLATED}
+        shared = {} if self.whole_node else {"GPU": 0, "processes": self._assignment().config.sandbox.processes}
+        return {**shared, **resources, "CPU": self.cpus, "memory": self.memory_limit or cgroups.limit()}
 
     def warning(self, devices: Devices) -> str | None:
         """What the user must be told at each start, if the kernel's sandbox is not as they would expect."""
@@ -132,6 +162,9 @@ class Confinement:
             ours.pop("RAYKERNELS_RUNTIME_ENV", None)
             ours.pop("RAYKERNELS_SERVICE_ENV", None)
             ours["RAY_RUNTIME_ENV_HOOK"] = "raykernels.node.inkernel.no_ray.hook"
+            if self.has_private_ray:
+                ours["RAY_RUNTIME_ENV_HOOK"] = PRIVATE_RAY_HOOK
+                ours |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": self.private_token, **_FOR_A_PRIVATE_RAY}
         elif "RAY_AUTH_TOKEN_PATH" not in ours and (token := Path.home() / ".ray/auth_token").exists():
             ours.setdefault("RAY_AUTH_TOKEN", token.read_text().strip())  # its HOME is another
         return replace(claim, cwd=cwd, ours=ours)
@@ -166,7 +199,7 @@ class Confinement:
             hidden += ["~/.aws", *environment.matching(os.environ, _S3_KEY_FILES).values()]
         else:
             hidden.append(store)
-        if profile.ray:
+        if profile.holds_token:
             writable.append(session)
             readable += environment.matching(os.environ, _RAY_FILES).values()
         else:
@@ -181,7 +214,7 @@ class Confinement:
             tuple(writable),
             tuple(os.path.realpath(os.path.expanduser(path)) for path in hidden if path),
             self._device_files(devices),
-            profile.ray,
+            profile.holds_token,
             self._shm,
             0 if self.whole_node else settings.processes,
             int(settings.scratch),

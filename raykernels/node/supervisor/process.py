@@ -119,6 +119,8 @@ class Process:
         self.exited: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         """Resolves to why the process ended, once it and all its descendants are gone."""
         self.killed_because: str | None = None
+        self.has_ray = False
+        """Whether it has started a node of a private Ray."""
         self.ready = Ready()
         self.info: dict[str, Any] = {}
         """The content of its kernel_info_reply."""

@@ -89,12 +89,14 @@ class Watch:
         supervisor.cpu_seconds += host.meter.take_cpu_seconds()
         supervisor.byte_seconds += usage.memory * (now - self._measured_at)
         self._measured_at = now
+        host.confinement.charge(usage.cpu)
         supervisor.process.follow_limits()
         if reason := host.confinement.excess(supervisor.process.ready):
             return reason
         # CPU use is an average, so a cell that has just ended still shows in it.
         is_explained = now <= self._ignore_cpu_until or supervisor.cells.has_worked_since(host.meter.since)
-        if usage.cpu > idle.NOISY and not is_explained:
+        of_ray = idle.noise_of_ray(host.confinement.cpus) if supervisor.process.has_ray else 0
+        if usage.cpu > idle.NOISY + of_ray and not is_explained:
             supervisor.cells.note_background_work()
             if supervisor.allocation.lacking:
                 supervisor.allocation.resume()

@@ -10,8 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from raykernels.config import Preemption
-from raykernels.policy import batch, eviction
-from raykernels.policy.batch import Actor, Demand, Worker
+from raykernels.model import KernelInfo
+from raykernels.policy import batch, eviction, holders
+from raykernels.policy.batch import Actor, Demand, Group, Worker
+from raykernels.policy.cpu_account import CpuAccount
 
 seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)
 EVICT = Preemption(default="evict")
@@ -41,7 +43,7 @@ DATA_ACTOR = Actor("anonymous", "ray.data._internal.execution.operators.actor_po
         ({"resources": {"CPU": 1, "memory": GIB}}, None, "pause"),
         ({"resources": {"CPU": 1, "GPU": 1}}, None, "never"),
         ({"actor": USERS_ACTOR}, None, "never"),
-        ({"grouped": True}, None, "never"),
+        ({"group": "g"}, None, "never"),
         ({}, "never", "never"),
         ({"actor": USERS_ACTOR}, "pause", "pause"),
         ({"actor": DATA_ACTOR, "wish": "evict"}, None, "evict"),
@@ -49,7 +51,7 @@ DATA_ACTOR = Actor("anonymous", "ray.data._internal.execution.operators.actor_po
         ({"wish": "pause"}, "evict", "pause"),
         ({"wish": "evict"}, "never", "evict"),
         ({"wish": "evcit"}, "evict", "never"),
-        ({"wish": "evict", "grouped": True}, None, "pause"),
+        ({"wish": "evict", "group": "g"}, None, "pause"),
     ],
 )
 def test_consent(fields, default, expected):
@@ -196,3 +198,75 @@ def test_no_fewer_victims_would_do(rows, memory):
     if killed := evict_all_steps(need, {}, workers):
         for fewer in itertools.combinations(workers, len(killed) - 1):
             assert eviction.lacking(need, eviction.total(each.resources for each in fewer))
+
+
+def in_group(pid, device, group, share=1.0, wish="evict", **fields):
+    return on_gpu(pid, device, share, group=group, wish=wish, actor=USERS_ACTOR, **fields)
+
+
+def groups_of(workers, **fields):
+    keys = dict.fromkeys(worker.group for worker in workers)
+    held = {key: eviction.total(worker.resources for worker in workers if worker.group == key) for key in keys}
+    return [Group(key, "02000000", resources, **fields) for key, resources in held.items()]
+
+
+def evicted_groups(need, workers, settings=Preemption(), **fields):  # noqa: B008
+    step = eviction.next_step(need, {}, eviction.candidates(workers, groups_of(workers, **fields), settings), settings)
+    return step and [victim.group for victim in step.victims]
+
+
+def test_the_fewest_groups_go_and_of_those_the_youngest():
+    workers = [in_group(2, 0, "old", age=50), in_group(3, 1, "young", age=5)]
+    workers += [in_group(4, 2, "pair", age=90), in_group(5, 3, "pair", age=1)]
+    assert evicted_groups({"GPU": 1}, workers) == ["young"]
+    assert evicted_groups({"GPU": 2}, workers) == ["pair"]
+
+
+def test_groups_that_share_a_gpu_go_together():
+    workers = [in_group(2, 0, "a", 0.5, age=9), in_group(3, 1, "b", 0.5, age=1), in_group(4, 0, "c", 0.5, age=2)]
+    workers.append(in_group(5, 1, "d", 0.5, wish="pause"))
+    assert sorted(evicted_groups({"GPU": 1}, workers)) == ["a", "c"]
+
+
+def test_a_group_stays_unless_all_its_workers_said_evict_and_it_ends_with_its_job():
+    assert evicted_groups({"GPU": 1}, [in_group(2, 0, "a")]) == ["a"]
+    assert evicted_groups({"GPU": 1}, [in_group(2, 0, "a")], is_detached=True) is None
+    assert evicted_groups({"GPU": 1}, [in_group(2, 0, "a"), in_group(3, 1, "a", wish="never")]) is None
+    assert evicted_groups({"GPU": 1}, [in_group(2, 0, "a", wish=None)], EVICT) is None
+    replica = on_gpu(2, 0, group="a", wish="evict", actor=Actor("serve", "ray.serve._private.replica"))
+    assert evicted_groups({"GPU": 1}, [replica]) is None
+
+
+def test_holders_are_named_only_to_the_administrator():
+    workers = [on_gpu(2, 0), on_gpu(3, 1), in_group(4, 2, "evictable"), worker(5)]
+    groups = [*groups_of(workers[2:3]), Group("idle", "03000000", {"GPU": 1})]
+    jobs = holders.of_batch(workers, groups, Preemption())
+    kernels = [(KernelInfo(id=name, name="nb", namespace=name, state="idle"), {"GPU": 1}) for name in ("ann", "bo")]
+    assert holders.describe({"GPU"}, kernels, jobs, None) == (
+        "Kernels never yield to each other, and it is held by the kernel ann/nb (GPU=1), the kernel bo/nb (GPU=1). "
+        "Ray job 02000000 (work) keeps GPU=2: it does not allow more with RAYKERNELS_PREEMPT=evict. "
+        "Ray job 03000000 keeps GPU=1: it is a part of a placement group that no worker uses."
+    )
+    for_ann = holders.describe({"GPU"}, kernels, jobs, "ann")
+    assert "ann/nb (GPU=1), another user's kernel (GPU=1). Batch work keeps GPU=2: it does not allow" in for_ann
+    assert "0000" not in for_ann
+
+
+@pytest.mark.parametrize(("granted", "greed"), [(0.1, 10), (1, 2), (1, 8), (8, 1.5)])
+def test_on_busy_cores_a_sandbox_averages_its_grant(granted, greed):
+    account, used = CpuAccount(), []
+    for tick in range(6000):
+        used.append(0 if account.is_overdrawn else greed * granted)
+        account.charge(used[-1], granted, tick / 10)
+    assert 0.95 * granted < sum(used) / len(used) < 1.07 * granted + 0.03
+
+
+def test_a_sandbox_within_its_grant_never_yields_and_one_that_used_idle_cores_is_soon_forgiven():
+    account = CpuAccount()
+    for tick in range(1000):
+        account.charge(2, 2, tick)
+        assert not account.is_overdrawn
+    account.charge(64, 2, 5000)
+    assert account.is_overdrawn
+    account.charge(0, 2, 5001)
+    assert not account.is_overdrawn
