@@ -42,6 +42,7 @@ _FEW_THREADS = dict.fromkeys(
 _OF_DAEMONS = {
     **_FEW_THREADS,
     "RAY_memory_monitor_refresh_ms": "0",  # it would kill tasks for the memory that the node's other users take
+    "RAY_worker_niceness": "0",  # Ray's default would put the user's tasks behind the writers of checkpoints
     "RAY_health_check_period_ms": "1000",  # a lost worker is then noticed in about five seconds
     "REPORTER_UPDATE_INTERVAL_MS": "600000",  # statistics for a dashboard that is not there
 }

@@ -35,6 +35,7 @@ def expect_the_kill() -> None:
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGALRM)
 
     timer = threading.Timer(HURRY_AFTER, hurry)
+    timer.name = "raykernels-shutdown"  # or a last checkpoint would take it for the user's work
     timer.daemon = True
     timer.start()
 

@@ -34,24 +34,24 @@ class Meter:
 
     def __init__(self, nanny: int) -> None:
         self._family = Family(nanny)
-        self._pids: list[int] = []
+        self.pids: list[int] = []
         self._writers: set[int] = set()
         self._cpu: tuple[float, float] | None = None
         self.usage = Usage()
         self.since = 0.0
         """The start of the interval over which `usage.cpu` is the average."""
         self._seconds: float | None = None
-        self._uncounted = 0.0
+        self._uncounted = self._count_at = 0.0
 
     def read(self) -> Usage:
-        self._pids = self._family.pids()[1:]
+        self.pids = self._family.pids()[1:]
         seconds = 0.0
         memory = 0
-        writers = checkpoint_writers(self._pids) if len(self._pids) > 1 else set()
+        writers = checkpoint_writers(self.pids) if len(self.pids) > 1 else set()
         if self._writers - writers:  # A sandbox's first process reaps them, and so gains all of their CPU time.
             self._cpu = self._seconds = None
         self._writers = writers
-        for pid in set(self._pids) - self._writers:
+        for pid in set(self.pids) - self._writers:
             with contextlib.suppress(OSError, ValueError, psutil.Error):
                 its_seconds, its_memory = _use_of(pid)
                 seconds = seconds + its_seconds
@@ -84,10 +84,22 @@ class Meter:
         pids = self._family.pids()[1:]
         kill(set(pids) - checkpoint_writers(pids))
 
+    def exceeds_with_writers(self, most: int) -> bool:
+        """Whether the kernel and its writers use more than this. The exact count is slow, so it is seldom made."""
+        at_most = self.usage.memory
+        for pid in self._writers:
+            with contextlib.suppress(OSError, ValueError, psutil.Error):
+                at_most += _use_of(pid)[1]
+        if at_most <= most or (began := time.monotonic()) < self._count_at:
+            return False
+        used = self.exact_memory(with_writers=True)
+        self._count_at = began + (10 if used < 0.8 * most else 2) * (time.monotonic() - began)
+        return used > most
+
     def exact_memory(self, *, with_writers: bool = False) -> int:
         """Return the memory in use, counting once the pages that forks share."""
         total = 0
-        for pid in self._pids if with_writers else set(self._pids) - self._writers:
+        for pid in self.pids if with_writers else set(self.pids) - self._writers:
             with contextlib.suppress(OSError), open(f"/proc/{pid}/smaps_rollup") as file:
                 total += sum(int(line.split()[1]) * 1024 for line in file if line.startswith("Pss_Anon:"))
         return total or self.usage.memory

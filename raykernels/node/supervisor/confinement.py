@@ -28,7 +28,6 @@ from ...units import format_size
 from ...wire.service import Assignment
 from .. import environment
 from ..linux import cgroups
-from ..linux.children import descendants_of
 from ..protocol import GRANT_VARIABLE, PRIVATE_RAY_HOOK, Claim, Limits, Ready, SandboxSpec
 from ..sandbox import device_files, disk
 
@@ -222,14 +221,14 @@ class Confinement:
             self.whole_node,
         )
 
-    def excess(self, ready: Ready) -> str | None:
+    def excess(self, ready: Ready, pids: list[int]) -> str | None:
         """Why a sandboxed kernel must end, if it has too many processes or has stored too much."""
         if not self.sandboxed:
             return None
         if time.monotonic() > self._measure_at and (self._measuring is None or self._measuring.done()):
             self._measuring = self._tasks.spawn(self._measure_disk(ready.home))
         threads, most = 0, self._assignment().config.sandbox.processes
-        for pid in [] if self.whole_node else descendants_of(ready.nanny):
+        for pid in [] if self.whole_node else pids:
             with logs.ignoring("count a process's threads", OSError, level=logging.DEBUG):
                 threads += os.stat(f"/proc/{pid}/task").st_nlink - 2
         if threads > most + 8:  # the few that hold its sandbox are not its own

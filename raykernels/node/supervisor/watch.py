@@ -91,7 +91,7 @@ class Watch:
         self._measured_at = now
         host.confinement.charge(usage.cpu)
         supervisor.process.follow_limits()
-        if reason := host.confinement.excess(supervisor.process.ready):
+        if reason := host.confinement.excess(supervisor.process.ready, host.meter.pids):
             return reason
         # CPU use is an average, so a cell that has just ended still shows in it.
         is_explained = now <= self._ignore_cpu_until or supervisor.cells.has_worked_since(host.meter.since)
@@ -117,7 +117,7 @@ class Watch:
                 )
         elif limit and usage.memory < 0.75 * limit:
             self._warned = False
-        if limit and host.meter.has_writers and host.meter.exact_memory(with_writers=True) > limit + WRITERS_EXTRA:
+        if limit and host.meter.has_writers and host.meter.exceeds_with_writers(limit + WRITERS_EXTRA):
             self._end_writers()
         if not limit and (self._pressure is None or self._pressure.done()):
             used, total = cgroups.memory()
