@@ -5,9 +5,9 @@ from __future__ import annotations
 import asyncio
 import functools
 import getpass
-import platform
 import uuid
 from collections.abc import Callable
+from socket import gethostname
 from typing import Protocol
 
 import zmq
@@ -32,9 +32,9 @@ _BROKEN = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED | zmq.EVENT_CONNECT_RETRIED
 def whoami() -> str:
     """Return `user@host` for this process."""
     try:
-        return sendable(f"{getpass.getuser()}@{platform.node()}")
+        return sendable(f"{getpass.getuser()}@{gethostname()}")
     except (OSError, KeyError):
-        return platform.node()
+        return gethostname()
 
 
 class ConnectionLost(ClusterUnreachable):

@@ -1,5 +1,6 @@
 """How long kernels live, and what is left when they have gone."""
 
+import contextlib
 import gc
 import os
 import signal
@@ -83,7 +84,16 @@ def test_coming_and_going_leaks_nothing(cluster):
             *(process.memory_info().rss / 2**22 for process in watched),
         ]
 
+    def is_pool_full():
+        """The fork server has a nanny and a prewarmed kernel for each of the two spares, and two more of each."""
+        forks = 0
+        for process in psutil.Process(cluster.nodes["b"].process.pid).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                forks += "raykernels.node.spawn.forkserver" in process.cmdline()
+        return forks >= 1 + 2 * (2 + 2)
+
     lives(2, 2)
+    until(is_pool_full)
     before = counts()
     lives(10, 19)
     until(lambda: all(now <= was + 6 for now, was in zip(counts(), before, strict=True)), what=before)

@@ -24,6 +24,7 @@ from wheels import wheel
 import raykernels
 from raykernels import config
 from raykernels.cli import cli
+from raykernels.client.bridge import link
 
 GUIDE = (Path(__file__).parents[2] / "docs/operating.md").read_text()
 CONFIG = """
@@ -73,7 +74,8 @@ def site(tmp_path_factory):
         site.add_node("a", 2, gpus=1)
         site.file, site.state = folder / "cluster.toml", folder / "state"
         site.file.write_text(CONFIG.format(state=site.state))
-        command("up", "--config", site.file)
+        assert "it has the defaults" in command("up")
+        command("up", "--config", site.file)  # a service that has nothing yet may still get a state_dir
         yield site
 
 
@@ -141,6 +143,16 @@ def test_a_drain_and_a_termination_get_kernels_off_a_node(site, starter):
     assert re.search(r"stuck has moved to .* It lost listener", said)
     assert [value(kernel, "kept") for kernel in (whole, stuck)] == [1, 1]
     node.process.wait(20)
+
+
+def test_a_client_finds_a_relay_that_has_moved(site, starter, monkeypatch):
+    monkeypatch.setattr(link, "LOOK_AFTER", 1)
+    kernel, port = starter(), free_port()
+    kernel.execute("kept = 1")
+    site.file.write_text(f"relay.port = {port}\n{site.file.read_text()}")
+    assert "The relay restarts" in command("up", "--config", site.file)
+    assert value(kernel, "kept") == 1
+    assert kernel.info().link.address.endswith(f":{port}")
 
 
 def outlive_the_head(cluster, folder):
