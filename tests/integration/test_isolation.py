@@ -299,6 +299,16 @@ def test_the_debugger_is_on_only_in_a_network_of_its_own(scene):
         client.stop_channels()
 
 
+def test_a_sandbox_does_not_hibernate_over_its_children_or_their_orphans(scene):
+    kernel = renewed(scene.rival)
+    code = "import os, subprocess; subprocess.Popen(['sleep', '600']); os.system('tail -f /dev/null >/dev/null &')"
+    kernel.execute(f"{code}; None").raise_for_error()
+    with pytest.raises(raykernels.StateLoss) as refused:
+        kernel.hibernate()
+    processes = [why.split()[0] for name, why in refused.value.skipped.items() if name.startswith("process")]
+    assert sorted(processes) == ["sleep", "tail"]
+
+
 def test_limits(scene):
     plain, kernel = scene.plain, renewed(scene.rival)
     threads = """

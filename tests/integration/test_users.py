@@ -1,6 +1,7 @@
 """Credentials, on a real cluster."""
 
 import json
+import os
 import stat
 import time
 from pathlib import Path
@@ -209,7 +210,9 @@ def test_a_holder_gets_a_sandbox_by_default_and_cannot_enter_less(site, starter,
     except raykernels.IsolationUnavailable as error:
         pytest.skip(str(error))
     assert kernel.info().isolation == "sandbox"
-    assert value(kernel, "import os\n[name for name in os.environ if name.startswith('RAY_AUTH')]") == []
+    rays = value(kernel, "import os\n{name: text for name, text in os.environ.items() if name.startswith('RAY_AUTH')}")
+    assert rays.keys() == {"RAY_AUTH_MODE", "RAY_AUTH_TOKEN"}  # those of its private Ray
+    assert rays["RAY_AUTH_TOKEN"] != os.environ["RAY_AUTH_TOKEN"]
     assert value(kernel, "os.getcwd()").startswith(kernel.info().scratch), "the node opened the holder's path"
 
     kernel.hibernate()

@@ -20,13 +20,14 @@ from typing import Any, Literal, NamedTuple
 import psutil
 
 from ..linux import children
+from ..protocol import KEEP_SANDBOX_OPEN
 from . import own, private_ray, ray_workers
 
 GPU_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/render", "/dev/dxg", "/dev/accel")
 
 # These start again by themselves when they are needed, and hold none of the user's work.
 _HELPER_COMMANDS = ("multiprocessing.resource_tracker", "multiprocessing.forkserver", "loky.backend.resource_tracker")
-_OUR_COMMANDS = ("debugpy/adapter", "client.exit_watcher", "client.mourner")
+_OUR_COMMANDS = ("debugpy/adapter", "client.exit_watcher", "client.mourner", KEEP_SANDBOX_OPEN)
 _MACHINERY = ("raykernels", "ipykernel", "zmq", "debugpy", "pydevd", "_pydevd_bundle", "ray")
 _NOT_USERS = frozenset([*sys.stdlib_module_names, *_MACHINERY])
 _HELPER_THREADS = ("tqdm._monitor", "IPython.core.history", "IPython.utils._process_posix")
@@ -132,12 +133,13 @@ def gpu_counted() -> bool:
 
 
 def _root() -> int:
-    return os.getppid() if own.inside() else os.getpid()
+    """In a sandbox with its own process ids the nanny is out of sight, and orphans go to the sandbox's process 1."""
+    return (os.getppid() or 1) if own.inside() else os.getpid()
 
 
 def _family(pid: int, root: int) -> list[psutil.Process]:
     """The processes that the kernel `pid` has started. It need not be alive itself."""
-    pids = children.descendants_of(root)
+    pids = [*children.descendants_of(root), *(children.descendants_of(pid) if root == 1 else ())]
     family = []
     for other in set(pids) - {pid, *children.checkpoint_writers(pids)}:
         with contextlib.suppress(psutil.Error):
@@ -250,7 +252,8 @@ def _tasks() -> Iterator[Work]:
 
 
 def _kernels() -> Iterator[Work]:
-    for kernel in list(getattr(sys.modules.get("raykernels.client.kernel"), "_open", ())):
+    modules = [sys.modules.get(f"raykernels.client.{name}") for name in ("async_kernel", "kernel")]  # ours, and 0.1's
+    for kernel in [kernel for module in modules for kernel in list(getattr(module, "_open", ()))]:
         if kernel._bridge.owned and not kernel._bridge.error:
             description = "this kernel started it, and it would end; detach or stop it"
             yield Work(f"kernel {kernel.name}", description, (kernel.name, "raykernels", "raykernel"))

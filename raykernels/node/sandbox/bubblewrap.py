@@ -16,11 +16,11 @@ from pathlib import Path
 from ...errors import IsolationUnavailable
 from ...model import SandboxInfo
 from ..linux import children
-from ..protocol import SandboxSpec
+from ..protocol import KEEP_SANDBOX_OPEN, SandboxSpec
 from . import device_files, landlock, linux, network, view
 from .box import SHARED_NETWORK, Box
 
-_KEEP_OPEN = ["/bin/sh", "-c", "trap '' HUP INT TERM; echo; read _"]
+_KEEP_OPEN = ["/bin/sh", "-c", KEEP_SANDBOX_OPEN]
 _ALWAYS = ["--unshare-user", "--unshare-ipc", "--die-with-parent", "--new-session", "--cap-drop", "ALL"]
 
 

@@ -126,8 +126,10 @@ def is_compared(name: str, root: Any) -> bool:
 
 
 def is_opaque(kind: type) -> bool:
-    """Whether the instances of a class are part of the kernel's machinery."""
-    return module_of(kind).partition(".")[0] in MACHINERY or issubclass(kind, asyncio.AbstractEventLoop)
+    """Whether the instances of a class are part of the kernel's machinery, or its connection to Ray."""
+    module = module_of(kind)
+    is_rays = (module, kind.__name__) == ("ray._private.worker", "Worker")
+    return is_rays or module.partition(".")[0] in MACHINERY or issubclass(kind, asyncio.AbstractEventLoop)
 
 
 def is_ours(value: Any) -> bool:

@@ -13,6 +13,7 @@ _STARTS = {
     "thread": r"\.(start|submit|\w+_async)\(|start_new_thread\(|\.new\(",
     "task": r"create_task\(|ensure_future\(|call_(later|at)\(|\.remote\(",
     "kernel": r"\bstart\b",
+    "Ray": r"\.remote\(",
     "timer": r"\b(alarm|setitimer)\(",
 }
 
