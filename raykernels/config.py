@@ -57,6 +57,8 @@ class Relay(Section, frozen=True):
 class Pool(Section, frozen=True):
     spares: Annotated[int, Meta(ge=0, le=200)] = 2
     """How many spare actors and prewarmed kernels each warm node keeps."""
+    burst: Annotated[int, Meta(ge=0, le=200)] = 32
+    """The most that it keeps for a while after a burst of starts."""
     nodes: Count = 4
     """How many nodes are kept warm on a cluster that does not autoscale."""
     linger: Seconds = Seconds(600)
@@ -149,6 +151,7 @@ class Profile(Section, frozen=True, omit_defaults=True):  # an actor of release 
     network: Network | None = None
     packages: str | tuple[str, ...] = ()
     checkpoints: bool | None = None
+    shared_actor: bool | None = None
     ray: bool | Literal["private"] = "private"
     """The Ray that a sandboxed kernel gets: one of its own, none, or with `true` control of the whole cluster."""
     ray_workers: Annotated[int, Meta(ge=0, le=1000)] = 0
@@ -184,6 +187,8 @@ class Config(Section, frozen=True):
     state_dir: str | None = None
     scratch_dir: str | None = None
     isolation: Isolation = "process"
+    shared_actor: bool = False
+    """Whether one actor supervises many kernels, of any namespace, unless a request or a profile says otherwise."""
     pass_env: tuple[str, ...] = ()
     """Patterns of the nodes' own variables that kernels get, beyond the built-in list."""
     park_after: Seconds = Seconds(60)

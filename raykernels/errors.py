@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -69,11 +70,13 @@ class CellError(RayKernelsError):
 
     def __init__(self, ename: str, evalue: str, traceback: list[str]) -> None:
         super().__init__(ename, evalue, traceback)
-        self.ename, self.evalue, self.traceback = ename, evalue, traceback
+        self.ename, self.evalue = ename, evalue
+        self.traceback = [re.sub(r"\x1b\[[0-?]*[ -/]*[@-~]", "", str(line)) for line in traceback]
+        """Its lines, without the codes that colour them in a terminal."""
 
     def __str__(self) -> str:
         return f"{self.ename}: {self.evalue}"
 
     def _render_traceback_(self) -> list[str]:
         """IPython draws this in place of the local traceback."""
-        return self.traceback or [str(self)]
+        return self.args[2] or [str(self)]

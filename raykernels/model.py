@@ -83,6 +83,8 @@ class Request(Struct, frozen=True, kw_only=True):
     """Whether it checkpoints by itself. By default its profile or the cluster decides."""
     worker_of: str | None = None
     """Set by the service: the id of the kernel in whose private Ray this one is a worker."""
+    shared_actor: bool | None = None
+    """Whether its actor may supervise other kernels too. By default its profile or the cluster decides."""
 
 
 class Usage(Struct, frozen=True):

@@ -9,10 +9,14 @@ import raykernels
 
 SHARED_CONFIG = """
 park_after = 0
+pool.burst = 0  # Spares that were left from one test would slow the next.
 checkpoints.enabled = false  # A kernel's first one costs a second or two, so tests ask for them where they matter.
 
 [journal]
 disk = "32Mi"
+
+[quotas.three]
+kernels = 3
 
 [profiles.small]
 description = "Half a CPU"

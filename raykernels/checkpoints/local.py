@@ -79,6 +79,14 @@ class LocalCopy:
 
         return [chunk for chunk in wanted if not is_here(chunk) and self.read(chunk) is None]
 
+    def share_from(self, kernel: str, wanted: Iterable[str]) -> None:
+        """Link to those of the chunks that another kernel has on this node, so that both map the same pages."""
+        theirs = f"{FOLDER}/{kernel}-{self._name.rpartition('-')[2]}"
+        with contextlib.suppress(OSError), self._scratch.enter(theirs) as source, self._enter(create=True) as inside:
+            for chunk in wanted:
+                with contextlib.suppress(OSError):
+                    os.link(chunk, chunk, src_dir_fd=source.fd, dst_dir_fd=inside.fd, follow_symlinks=False)
+
     def index(self, name: str) -> Index | None:
         return chunks.read_index(name, self.read(name))
 

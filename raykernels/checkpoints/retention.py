@@ -53,3 +53,11 @@ def room_on_disk(folder: Path) -> int:
     """Return the bytes that automatic checkpoints may take there. They leave a tenth of the disk free, up to 1 GiB."""
     disk = shutil.disk_usage(folder)
     return max(0, disk.free - min(disk.total // 10, 2**30))
+
+
+def first_delay(new_neighbours: int) -> float:
+    """For how many seconds a new kernel puts off its automatic checkpoints.
+
+    A kernel's first one takes about a second of CPU. If many began together, they would starve the starts behind them.
+    """
+    return min(max(new_neighbours - 2, 0), 30)

@@ -14,7 +14,7 @@ _MODULES = {
     "service": ["up", "down", "config", "drain"],
     "reports": ["usage", "audit"],
     "notebooks": ["install", "launch", "run", "lab"],
-    "kernels": ["start", "ls", "stop", "hibernate", "resize", "attach", "logs", "explain"],
+    "kernels": ["start", "ls", "exec", "stop", "hibernate", "resize", "attach", "logs", "explain"],
     "checkpoints": ["checkpoint", "restore"],
     "transfer": ["cp", "forward"],
     "doctor": ["doctor"],
@@ -38,7 +38,8 @@ class Commands(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> Any:
         if cmd_name in _MODULE_OF:
-            return getattr(importlib.import_module(f".{_MODULE_OF[cmd_name]}", __name__), cmd_name)
+            module = importlib.import_module(f".{_MODULE_OF[cmd_name]}", __name__)
+            return getattr(module, "exec_" if cmd_name == "exec" else cmd_name)
         if cmd_name in _SUGGESTIONS and not ctx.resilient_parsing:
             ctx.fail(f"No such command {cmd_name!r}. Did you mean {_SUGGESTIONS[cmd_name]!r}?")
         return plugin.load() if (plugin := _plugins().get(cmd_name)) else None

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import importlib.util
 import queue
 import signal
 import subprocess
 import sys
 import time
-from importlib.util import find_spec
 from typing import Any
 
 import click
@@ -17,7 +17,8 @@ import click
 from .. import display
 from ..client import api, loop
 from ..client.discovery import clusters, relay
-from ..client.kernel import Kernel, result_of
+from ..client.kernel import Kernel
+from ..client.result import result_of
 from ..errors import InvalidRequest, StateLoss
 from ..jupyter.options import resource_options, start_options, to_arguments, to_resize
 from ..model import State
@@ -139,7 +140,7 @@ def attach(name: str, file_only: bool, namespace: str | None, cluster: str | Non
                 while not kernel._bridge.closed:
                     kernel._bridge.check()
                     time.sleep(0.2)
-        elif sys.stdin.isatty() and find_spec("jupyter_console"):
+        elif sys.stdin.isatty() and importlib.util.find_spec("jupyter_console"):
             # That console cannot interrupt a kernel that it did not start, so we do.
             signal.signal(signal.SIGINT, lambda *_: kernel.interrupt())
             subprocess.run([sys.executable, "-m", "jupyter_console", "--existing", kernel.connection_file])
@@ -177,6 +178,36 @@ def _console(kernel: Kernel) -> None:
         except KeyboardInterrupt:
             lines = []
             click.echo("\nKeyboardInterrupt")
+
+
+@click.command("exec")
+@click.argument("name")
+@click.argument("code", required=False)
+@click.option("--timeout", metavar="DURATION", help="Interrupt the code after this long.")
+@namespace_option
+@cluster_option
+@json_option
+def exec_(
+    name: str, code: str | None, timeout: str | None, namespace: str | None, cluster: str | None, as_json: bool
+) -> None:
+    """Run CODE, or standard input, in a living kernel. The exit status is the cell's."""
+    try:
+        code = importlib.util.decode_source(sys.stdin.buffer.read()) if code in (None, "-") else code
+    except (SyntaxError, UnicodeDecodeError):
+        raise InvalidRequest("Standard input is not UTF-8 text. Save it as UTF-8.") from None
+
+    def show(output: dict[str, Any]) -> None:
+        if not as_json and output.get("ename") != "SystemExit" and "To exit: use" not in output.get("text", ""):
+            _show(output)
+
+    with api.get(name, namespace, cluster=cluster) as kernel:
+        result = kernel.execute(code or "", timeout=timeout, on_output=show, max_output=None if as_json else 0)
+    if as_json:
+        print_json({"ok": result.ok, "execution_count": result.execution_count, "outputs": result.outputs})
+    if (error := result.error) and error.ename == "SystemExit":
+        is_number = error.evalue.lstrip("-").isdecimal()
+        sys.exit(int(error.evalue) if is_number else None if error.evalue in ("", "None") else error.evalue)
+    sys.exit(0 if result.ok else 1)
 
 
 def _show(output: dict[str, Any]) -> None:

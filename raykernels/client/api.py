@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import inspect
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from ..errors import InvalidRequest, KernelNotFound
-from ..model import Checkpoint, Isolation, KernelInfo, State
+from ..model import Checkpoint, Isolation, KernelInfo
 from ..wire import ops
-from . import arguments, loop
+from . import arguments
 from .arguments import Plan
-from .bridge.bridge import Bridge
+from .async_kernel import AsyncKernel, warn_if_cluster_ends_with_us
 from .discovery import clusters, relay
 from .discovery.clusters import Endpoint
-from .kernel import Kernel, warn_if_cluster_ends_with_us
+from .kernel import Kernel
+from .opening import look_up, open_bridge
+from .waiting import Blocking, Waiter, finish
 
 
 class Listing(list[KernelInfo]):
@@ -56,41 +58,36 @@ def start(
     packages: Iterable[str] | str | os.PathLike[str] | None = None,
     restore: Checkpoint | str | None = None,
     checkpoints: bool | None = None,
+    shared_actor: bool | None = None,
 ) -> Kernel:
     """Start a kernel on the cluster, and return once it answers.
 
     `resources` is a plain map such as `{"CPU": 2, "GPU": 0.5, "memory": "4Gi"}`; an omitted CPU is 1.
     The kernel ends when it is closed or this process exits, unless it is `detached`.
     """
-    given = dict(locals())
-    plan = arguments.plan(clusters.find(cluster), given)
-    if detached:
+    return Kernel(finish(start_with(Blocking, dict(locals()))))
+
+
+def arguments_of_start(positional: Iterable[Any], named: Mapping[str, Any]) -> dict[str, Any]:
+    """Name the arguments of a call to `start`. A wrong one raises TypeError, as in that call."""
+    return dict(inspect.signature(start).bind(*positional, **named).arguments)
+
+
+async def start_with(waiter: Callable[[], Waiter], given: Mapping[str, Any]) -> AsyncKernel:
+    plan = await waiter().call(lambda: arguments.plan(clusters.find(given.get("cluster")), given))
+    if given.get("detached"):
         warn_if_cluster_ends_with_us(plan.endpoint)
-    return Kernel(loop.run(_open(plan)))
+    return AsyncKernel(await waiter().on_loop(open_bridge(plan)), waiter)
 
 
-async def _open(plan: Plan) -> Bridge:
-    bridge = Bridge(*plan)
-    try:
-        await (bridge.start() if plan.request else bridge.attach())
-    except BaseException:
-        await bridge.close("its start was given up" if plan.request else None)
-        raise
-    return bridge
+async def attach_with(
+    waiter: Callable[[], Waiter], name: str, namespace: str | None, cluster: str | None, *, dead: bool = False
+) -> AsyncKernel:
+    def plan() -> Plan:
+        endpoint = clusters.find(cluster)
+        return Plan(endpoint, look_up(endpoint, name, namespace, dead=dead))
 
-
-def look_up(endpoint: Endpoint, name: object, namespace: str | None, *, dead: bool = False) -> KernelInfo:
-    if not isinstance(name, str):
-        raise InvalidRequest(f"A kernel's name is text, not {name!r}.")
-    op = ops.Find(arguments.namespace_of(namespace, endpoint), name)
-    if endpoint.empty:
-        raise KernelNotFound(f"There is no kernel {name!r}: no cluster is running. Start one with `raykernels start`.")
-    info = relay.ask(endpoint, op)
-    if info.state == State.dead and not dead:
-        raise KernelNotFound(
-            f"The kernel {name!r} has ended: {info.reason}. `raykernels logs {name}` shows its output."
-        )
-    return info
+    return AsyncKernel(await waiter().on_loop(open_bridge(await waiter().call(plan))), waiter)
 
 
 def get(name: str, namespace: str | None = None, *, cluster: str | None = None) -> Kernel:
@@ -99,8 +96,7 @@ def get(name: str, namespace: str | None = None, *, cluster: str | None = None) 
 
 
 def attach(name: str, namespace: str | None, cluster: str | None, *, dead: bool = False) -> Kernel:
-    endpoint = clusters.find(cluster)
-    return Kernel(loop.run(_open(Plan(endpoint, look_up(endpoint, name, namespace, dead=dead)))))
+    return Kernel(finish(attach_with(Blocking, name, namespace, cluster, dead=dead)))
 
 
 def list_kernels(namespace: str | None = None, *, cluster: str | None = None) -> list[KernelInfo]:

@@ -20,7 +20,7 @@ from .discovery.clusters import Endpoint
 from .launching import Setup
 
 MAX_ENV = 2**20
-MIN_GRACE = 1
+MIN_GRACE, GRACE = 1, 30
 
 
 class Plan(NamedTuple):
@@ -133,13 +133,13 @@ def plan(endpoint: Endpoint, arguments: Mapping[str, Any], *, from_jupyter: bool
         runtime_env = merge_runtime_envs(packages.usable(driver.runtime_env()), runtime_env)
     if given.get("isolation", "process") not in ISOLATIONS:
         raise InvalidRequest(f"isolation must be one of {', '.join(ISOLATIONS)}, not {given['isolation']!r}.")
-    for flag in ("detached", "checkpoints"):
+    for flag in ("detached", "checkpoints", "shared_actor"):
         if not isinstance(given.get(flag, False), bool):
             raise InvalidRequest(f"{flag} must be True or False, not {given[flag]!r}.")
     durations: dict[str, Any] = {
         name: parse_duration(given[name], name) for name in ("grace", "idle_timeout", "timeout") if name in given
     }
-    if durations.setdefault("grace", 86400 if from_jupyter else 30) < MIN_GRACE:
+    if durations.setdefault("grace", 86400 if from_jupyter else GRACE) < MIN_GRACE:
         raise InvalidRequest(f"grace must be {MIN_GRACE}s or more: an owner cannot be heard from more often.")
     choice = _packages_of(given["packages"]) if "packages" in given else None
     request = Request(
@@ -156,6 +156,7 @@ def plan(endpoint: Endpoint, arguments: Mapping[str, Any], *, from_jupyter: bool
         finish_cells=from_jupyter,
         has_packages=choice is not None,
         checkpoints=given.get("checkpoints"),
+        shared_actor=given.get("shared_actor"),
         **durations,
     )
     if request.preload and request.kernel_name:

@@ -31,6 +31,8 @@ class Setup(NamedTuple):
     """The variables of whoever launches the kernel, in which index settings are looked for."""
     restore: str | None = None
     """The name or id of the checkpoint that the kernel first starts from."""
+    fork: str = ""
+    """If the kernel is a fork, the name under which its parent has stored all else that it starts from."""
 
 
 class Launches:

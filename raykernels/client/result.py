@@ -2,10 +2,20 @@
 
 from __future__ import annotations
 
+import base64
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import CellError
+from ..units import format_size
+from ..wire.ops import Cell
+
+_IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp", "image/svg+xml")
+
+
+class Image(NamedTuple):
+    mime_type: str
+    data: bytes
 
 
 @dataclass(frozen=True, repr=False)
@@ -18,6 +28,8 @@ class Result:
     execution_count: int | None = None
     running: bool = False
     """Whether the cell is still running. Only `Kernel.outputs()` returns such results."""
+    cut: int = 0
+    """How many characters of its output were not kept."""
 
     @property
     def ok(self) -> bool:
@@ -40,6 +52,23 @@ class Result:
         values = [o["data"].get("text/plain") for o in self.outputs if o["output_type"] == "execute_result"]
         return values[-1] if values else None
 
+    @property
+    def images(self) -> list[Image]:
+        """One image for each output that shows any."""
+        images = []
+        for data in (output.get("data", {}) for output in self.outputs):
+            if kind := next((kind for kind in _IMAGES if kind in data), None):
+                images.append(Image(kind, data[kind].encode() if "svg" in kind else base64.b64decode(data[kind])))
+        return images
+
+    @property
+    def tables(self) -> list[list[list[str]]]:
+        """The text of each HTML table that the cell showed, by row and column. A long one is cut as it was shown."""
+        from .html_tables import tables_in
+
+        pages = (output.get("data", {}).get("text/html", "") for output in self.outputs)
+        return [table for page in pages for table in tables_in(page)]
+
     def raise_for_error(self) -> Result:
         if self.error:
             raise self.error
@@ -58,3 +87,11 @@ class Result:
 
 def error_of(content: dict[str, Any]) -> CellError:
     return CellError(content.get("ename", "Aborted"), content.get("evalue", ""), content.get("traceback", []))
+
+
+def result_of(cell: Cell) -> Result:
+    errors = [error_of(output) for output in cell.outputs if output["output_type"] == "error"]
+    text = f"[raykernels] {format_size(cell.cut)} of this cell's output was not kept.\n"
+    note = [{"output_type": "stream", "name": "stderr", "text": text}] if cell.cut else []
+    error = errors[-1] if errors else None
+    return Result(cell.code, note + cell.outputs, error, cell.execution_count, cell.running, cell.cut)

@@ -28,6 +28,7 @@ class Backend:
     create_group = staticmethod(groups.create)
     find_group = staticmethod(groups.find)
     remove_group = staticmethod(groups.remove)
+    start_idle_worker = staticmethod(groups.start_idle_worker)
     group_names = staticmethod(groups.names)
     evict = staticmethod(placeholders.evict)
     win_cpus = staticmethod(placeholders.win_cpus)

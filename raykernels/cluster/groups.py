@@ -8,7 +8,7 @@ import logging
 import ray
 from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from .. import logs
 from ..errors import RayKernelsError
@@ -63,6 +63,17 @@ class Group:
 
 def _devices() -> Devices:
     return ray.get_runtime_context().get_accelerator_ids()
+
+
+async def start_idle_worker(node_id: str) -> None:
+    """Have a worker ready on a node with accelerators, for the task that asks which of them a group has."""
+    [resources] = [node["Resources"] for node in await asyncio.to_thread(ray.nodes) if node["NodeID"] == node_id] or [
+        {}
+    ]
+    if resources.keys() & accelerators.kinds():
+        here = NodeAffinitySchedulingStrategy(node_id, soft=False)
+        with logs.ignoring(f"start a worker on the node {node_id}", RayError):
+            await ray.remote(_devices).options(num_cpus=0, scheduling_strategy=here).remote()
 
 
 def create(name: str, resources: Resources, selector: dict[str, str], *, detached: bool = False) -> Group:

@@ -16,11 +16,12 @@ from msgspec import Struct
 from .. import logs, paths
 from ..config import Config, decode_value, encode_value
 from ..errors import InvalidRequest
+from ..wire.slots import actor_of
 from ..wire.users import Credential
 
 log = logging.getLogger(__name__)
 KEEP_PACKAGES = 30 * 86400
-_BLOB = re.compile(r"(packages|snapshots|history|checkpoints|checkpoints/\w{1,32})/\w[\w.+!-]{0,200}", re.A)
+_BLOB = re.compile(r"(packages|snapshots|forks|history|checkpoints|checkpoints/\w{1,32})/\w[\w.+!-]{0,200}", re.A)
 _UPLOAD = re.compile(r"(kernel-\w{1,32}\.)?[A-Za-z0-9]{1,64}", re.A)
 
 
@@ -141,11 +142,11 @@ class Store:
         """Delete the uploads that an actor did not live to finish."""
         if drafts := list(self.folder.glob("uploads/kernel-*.*")):
             names = living()  # only now, so that it has every actor that has begun one
-            self.replace({f"uploads/{draft.name}": None for draft in drafts if draft.stem not in names})
+            self.replace({f"uploads/{draft.name}": None for draft in drafts if actor_of(draft.stem) not in names})
 
     def sweep(self) -> None:
         """Drop broken uploads, and packages that no kernel has asked for in a long time."""
-        for folder, age in (("uploads", 3600), ("packages", KEEP_PACKAGES)):
+        for folder, age in (("uploads", 3600), ("forks", 3600), ("packages", KEEP_PACKAGES)):
             for file in self.folder.glob(f"{folder}/*"):
                 with logs.ignoring(f"sweep {file}", OSError):
                     if file.stat().st_mtime < time.time() - age:

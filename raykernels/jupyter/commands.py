@@ -354,7 +354,7 @@ def forward(notebook: Notebook, port: int, local_port: int, name: str | None) ->
 @click.option("-n", "--cells", type=click.IntRange(1), default=5, show_default=True, help="How many cells.")
 def logs(notebook: Notebook, name: str | None, cells: int) -> None:
     """Show a kernel's last cells and what they printed, also while nobody was attached."""
-    from ..client.kernel import result_of
+    from ..client.result import result_of
 
     mirror = notebook.find(name)
     results = mirror.kernel.outputs() if mirror else [result_of(c) for c in own.ask(ops.History()) if not c.running]

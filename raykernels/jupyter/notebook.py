@@ -65,7 +65,7 @@ class Notebook:
                 return known  # It has died, and can still be restarted or asked for its logs.
             raise
         if known and known.alive and known.kernel.id == kernel.id:
-            loop.run(kernel._close(None))
+            loop.run(kernel._core._close(None))
             return known
         return self.adopt(kernel)
 

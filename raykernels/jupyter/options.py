@@ -42,6 +42,7 @@ _OTHERS = [
     click.option(
         "--checkpoints/--no-checkpoints", default=None, help="Checkpoint by itself.  [default: the cluster's]"
     ),
+    click.option("--shared-actor/--no-shared-actor", default=None, help="Share a Ray actor.  [default: the cluster's]"),
     click.option("--detached", is_flag=True, default=None, help="Outlive whoever started it."),
     click.option("--grace", metavar="DURATION", help="How long its owner may be silent."),
     click.option("--idle-timeout", metavar="DURATION", help="Hibernate after this long idle; 0 for never."),
@@ -145,8 +146,8 @@ def to_argv(values: Mapping[str, Any]) -> list[str]:
     for option, value in values.items():
         flag = f"--{option.replace('_', '-')}"
         for each in value if isinstance(value, tuple | list) else [value]:
-            if each is False and option == "checkpoints":
-                argv.append("--no-checkpoints")
+            if each is False and option in ("checkpoints", "shared_actor"):
+                argv.append(f"--no{flag[1:]}")
             elif each is not None and each is not False:
                 argv.append(flag if each is True else f"{flag}={each}")
     return argv

@@ -105,6 +105,16 @@ def check_ray_workers(head: Request, profile: str | None, count: int, config: Co
     return profile
 
 
+def actor_shared_by(request: Request, config: Config) -> str | None:
+    """Return the namespace whose kernels may share this one's actor, `*` if any may, or None if none may."""
+    of_profile = profile_of(request, config).shared_actor
+    if request.shared_actor is False or request.isolation == "node":
+        return None
+    if config.shared_actor if of_profile is None else of_profile:
+        return "*"
+    return request.namespace if request.shared_actor else None
+
+
 def merge_runtime_envs(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
     """Merge runtime_envs as Ray merges a child's into its parent's, except that `py_modules` are added together."""
     merged = {**under, **over}

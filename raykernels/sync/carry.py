@@ -8,6 +8,7 @@ An archive is the files' contents, one after another, then a manifest, then the 
 
 from __future__ import annotations
 
+import itertools
 import logging
 import os
 import shutil
@@ -22,7 +23,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from .. import logs
-from ..errors import RayKernelsError
+from ..errors import RayKernelsError, StateLoss
 from ..units import format_size
 from ..wire.files import MIRRORS, Stamp
 from .filesystems import is_shared
@@ -39,6 +40,10 @@ _MAX_NAMED = 20
 """How many files `skipped` names one by one."""
 _NOT_THE_KERNELS = (MIRRORS, ".packages", ".checkpoints", ".cache/pip", ".cache/uv")
 """Other mirrors, packages and checkpoints, which follow a kernel in their own way. Scratch is a sandbox's HOME."""
+
+FORK_PREFIX = "fork-"
+"""A fork's folder lies among the mirrors, and its name begins with this."""
+_NOT_COPIED = (".git", ".venv", "venv", "node_modules")
 
 Area = Literal["scratch", "tmp"]
 
@@ -94,8 +99,9 @@ class Carrier:
     The methods that read or write files block, so run them in a thread.
     """
 
-    def __init__(self, scratch: Path, files: FileService) -> None:
+    def __init__(self, scratch: Path, files: FileService, folder: Folder | None = None) -> None:
         self._scratch, self._files = scratch, files
+        self._folder = folder or Folder(scratch)
         self._since = file_time_now()
         self._history: list[Entry] = []
         self._homes: list[str] = []
@@ -154,7 +160,7 @@ class Carrier:
         )
         archive.write(manifest + len(manifest).to_bytes(8, "big"))
 
-    def unpack(self, archive: IO[bytes], tmp: Path) -> Arrival:
+    def unpack(self, archive: IO[bytes], tmp: Path, *, is_copy: bool = False) -> Arrival:
         """Put the files in place. One that is in the way, and is not this kernel's, gets another name."""
         manifest = _manifest_of(archive)
         self._history, self._homes = manifest.history, manifest.homes
@@ -178,7 +184,8 @@ class Carrier:
                         notices.append(
                             f"This node had another {self._shown(entry, tmp)}. It is now {printable(aside)}."
                         )
-                    if not (entry.area == "tmp" and _link_original(Path(manifest.tmp), entry, inside, name)):
+                    may_link = entry.area == "tmp" and not is_copy
+                    if not (may_link and _link_original(Path(manifest.tmp), entry, inside, name)):
                         _write(inside, name, entry, archive)
             except OSError as error:
                 problems[entry] = f"it could not be written on the new node: {error.strerror}"
@@ -189,6 +196,39 @@ class Carrier:
         if rest := notices[_MAX_NAMED:]:
             notices[_MAX_NAMED:] = [f"This node had {len(rest):,} more such files. Each now has .earlier- in its name."]
         return Arrival(self._describe(list(problems), tmp, problems.__getitem__), notices)
+
+    def pack_copy(self, root: Path, tmp: Path, max_size: int, archive: IO[bytes]) -> None:
+        """Pack the folder `root` for a fork. Of scratch itself, which kernels share, that is what this one has made."""
+        made, skipped = (self._newness(), _NOT_THE_KERNELS) if root == self._scratch else (_always, _NOT_COPIED)
+        if root.is_relative_to(self._scratch) and root != self._scratch:  # a sandbox could make it a link
+            folder = Folder(self._scratch, str(root.relative_to(self._scratch)))
+        else:
+            folder = Folder(root)
+        walk = itertools.chain(_walk(folder, "scratch", "", made, skipped), _walk(Folder(tmp), "tmp", ""))
+        entries = list(itertools.islice(walk, MAX_FILES + 1))
+        if len(entries) > MAX_FILES or sum(entry.size for entry in entries) > max_size:
+            limit = f"a fork's copy may hold {format_size(max_size)} and {MAX_FILES:,} files"
+            raise StateLoss("", {f"the files in {root}": f"they are too many or too large: {limit}"})
+        if unreadable := [entry for entry in entries if not entry.is_readable]:
+            raise StateLoss("", self._describe(unreadable, tmp, lambda entry: "its permissions let nobody read it"))
+        Carrier(root, self._files, folder).pack(Selection(entries, [], [], {}), tmp, tmp, archive)
+
+    def unpack_copy(self, archive: IO[bytes], root: Path, tmp: Path) -> dict[str, str]:
+        """Unpack a parent's files as this kernel's own, and return those that failed. None is shared with it."""
+        (folder := Folder(self._scratch, str(root.relative_to(self._scratch)))).make()
+        skipped = Carrier(root, self._files, folder).unpack(archive, tmp, is_copy=True).skipped
+        for entry in _walk(folder, "scratch", ""):  # so that only what the fork writes is kept when it ends
+            if stamp := folder.look(entry.path):
+                self._files.agreed[entry.path] = stamp
+        return skipped
+
+    def remove_copy(self) -> None:
+        """Delete the folder of a fork that has been closed."""
+        if (mirror := self._mirror()) and (name := mirror.parent.name).startswith(FORK_PREFIX):
+            with logs.ignoring(f"delete {mirror}", OSError), Folder(self._scratch).enter(MIRRORS) as inside:
+                # The path leads through our own descriptor, so a link that a kernel makes cannot redirect it.
+                parent = f"/proc/self/fd/{inside.fd}" if os.path.isdir("/proc/self/fd") else mirror.parents[1]
+                shutil.rmtree(os.path.join(parent, name))
 
     def link_homes(self, home: Path, *, displace: bool) -> None:
         """Make the paths into the kernel's earlier TMPDIRs, which its variables may hold, lead to the present one.
@@ -245,7 +285,7 @@ class Carrier:
         return lambda path, stamp, changed: changed >= self._since or path in moved
 
     def _area(self, entry: Entry, tmp: Path) -> Folder:
-        return Folder(tmp if entry.area == "tmp" else self._scratch)
+        return Folder(tmp) if entry.area == "tmp" else self._folder
 
     def _identity(self) -> str:
         status = self._scratch.stat()
@@ -262,11 +302,15 @@ class Carrier:
         return skipped
 
 
+def _always(path: str, stamp: Stamp, changed: int) -> bool:
+    return True
+
+
 def _walk(
     folder: Folder,
     area: Area,
     top: str,
-    wanted: Callable[[str, Stamp, int], bool] = lambda path, stamp, changed: True,
+    wanted: Callable[[str, Stamp, int], bool] = _always,
     without: tuple[str, ...] = (),
 ) -> Iterator[Entry]:
     """Yield what is `wanted` under `top`, given its path, stamp and time of change. Sockets and pipes are not."""

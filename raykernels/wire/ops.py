@@ -180,6 +180,8 @@ class Launch(Op[KernelInfo], frozen=True):
     connection_name: str = ""
     """The name of the client's connection file, which the kernel's own then has too."""
     restore: RestoreCheckpoint | None = None
+    fork: str = ""
+    """For a fork: the name under which its parent has stored the rest of this launch."""
 
 
 class Restart(Op[KernelInfo], frozen=True):

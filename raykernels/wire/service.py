@@ -121,6 +121,8 @@ class Assignment(Struct, frozen=True):
     """The placement group that the controller made for it. With these two, a lost record can be rebuilt."""
     lineage: str = ""
     """The lineage of the checkpoints that it made on its last actor."""
+    new_neighbours: int = 0
+    """How many kernels came to its node just before it."""
 
 
 class Totals(Struct, frozen=True):

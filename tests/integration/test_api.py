@@ -1,6 +1,7 @@
 """The Python API, on a cluster of several nodes."""
 
 import asyncio
+import contextlib
 import json
 import os
 import signal
@@ -43,7 +44,7 @@ def test_the_contracts_example(cluster):
 def test_the_public_names_are_the_contracts():
     errors = "RayKernelsError InvalidRequest Infeasible QuotaExceeded StartTimeout ExecutionTimeout StateLoss"
     errors += " KernelNotFound KernelDied ClusterUnreachable AccessDenied IsolationUnavailable"
-    others = "start get list_kernels probe_shm Kernel Result KernelInfo State Checkpoint"
+    others = "start get list_kernels probe_shm ray_workers Kernel Result KernelInfo State Checkpoint"
     assert sorted(raykernels.__all__) == sorted([*errors.split(), *others.split()])
     assert all(issubclass(getattr(raykernels, name), raykernels.RayKernelsError) for name in errors.split())
     assert all(callable(getattr(raykernels, name)) for name in others.split())
@@ -335,9 +336,13 @@ def test_secrets_reach_the_kernel_and_nothing_else(cluster, start):
     mine = start(env={"TOKEN": secret}, name="discreet")
     assert value(mine, "len(__import__('os').environ['TOKEN'])") == len(secret)
     assert value(start(), "__import__('os').environ.get('TOKEN')") is None
-    files = [file for file in cluster.folder.rglob("*") if file.is_file()]
-    assert any("discreet" in file.read_text(errors="replace") for file in files)
-    assert not [file for file in files if secret.encode() in file.read_bytes()]
+    files = {}
+    for folder, _, names in os.walk(cluster.folder):
+        for file in filter(Path.is_file, (Path(folder, name) for name in names)):
+            with contextlib.suppress(FileNotFoundError):  # a draft, which has been renamed meanwhile
+                files[file] = file.read_bytes()
+    assert any(b"discreet" in data for data in files.values())
+    assert not [file for file, data in files.items() if secret.encode() in data]
     assert secret not in json.dumps([process.info for process in psutil.process_iter(["cmdline"])])
 
 

@@ -296,6 +296,17 @@ async def test_what_cannot_be_stored_about_a_hibernated_kernel_is_undone_or_said
 
 
 @simulated
+async def test_checkpoints_that_a_close_could_not_delete_are_named_and_deleted_later(world, client):
+    await client.execute(name="x")
+    await world.until(lambda: world.kernels.checkpoints.count_of("n"), 60, "no checkpoint is stored")
+    world.disk_error = errno.EROFS
+    await client.close()
+    assert "its checkpoints could not be deleted yet" in world.notices[-1]
+    world.disk_error = None
+    await world.until(lambda: not world.kernels.checkpoints.count_of("n"), 120, "they are still there")
+
+
+@simulated
 async def test_a_file_call_of_a_closing_client_ends_when_the_kernel_hibernates(world, client):
     async def fetch():
         await relay.call(ENDPOINT, ops.HibernateKernel(client.bridge.info.id))

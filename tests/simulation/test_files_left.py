@@ -16,7 +16,7 @@ from raykernels.wire import ops
 async def test_a_stop_names_the_files_left_although_the_death_was_recorded_first(world, client):
     entry, left = world.kernels.entries[client.bridge.info.id], FilesLeft("node", "/mirror")
 
-    async def finish(files):
+    async def finish(files, is_closed):
         await asyncio.sleep(1)
         Files.left = left
 

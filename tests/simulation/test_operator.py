@@ -42,6 +42,8 @@ async def started(world, name, *cells, resources=None, **fields):
     await client.start(name, resources, **fields)
     for cell in cells:
         await client.execute(name=cell)
+    while (await client.bridge.describe()).state == State.busy:  # a kernel replies before it says that it is idle
+        await asyncio.sleep(0.01)
     return client
 
 
@@ -298,6 +300,7 @@ async def test_a_kernel_keeps_a_profile_that_is_removed_while_it_waits(world):
     await configure(world, "")
     assert (await as_user(world, "eve", connect)).info.state == State.pending
     await fillers[0].close()
+    await world.until(lambda: world.kernels.entries["a" * 16].record.actor, 10, "it is not given what was freed")
     assert (await as_user(world, "eve", connect)).actor
     await kill_controller(world)
     assert (await as_user(world, "eve", connect)).actor

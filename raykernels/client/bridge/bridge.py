@@ -21,6 +21,7 @@ from ...sync.project import mirror_holding
 from ...wire import jupyter, ops
 from ...wire.calls import Op, R
 from ...wire.checkpoints import RestoreCheckpoint, SaveCheckpoint
+from ...wire.forks import Forkable, SaveFork
 from ...wire.journal import Part
 from ...wire.jupyter import CONTENT, HEADER, Message
 from ...wire.session import Channel
@@ -38,6 +39,7 @@ class Bridge(Follower):
     """Create it on the client's loop. Only `send`, `subscribe` and `check` may be called from other threads."""
 
     _interrupt_later: asyncio.TimerHandle | None = None
+    _described_actor: str | None = None
     on_shutdown: Callable[[bool], object] | None = None
     """Takes over a Jupyter client's shutdown_request, and is told whether that asks for a restart."""
 
@@ -50,7 +52,10 @@ class Bridge(Follower):
                     info = await self.link.ask(ops.Find(self.info.namespace, self.info.id), timeout=1)
                 if not self.error and self.phase != Phase.STARTING:
                     self.info = info
-        return replace(self.info, link=self.link.info())
+                    self._described_actor = info.actor_name
+        # An actor that does not know that its name was given out may be used for somebody else's kernel.
+        actor = self.info.actor_name if self.info.actor_name == self._described_actor else None
+        return replace(self.info, link=self.link.info(), actor_name=actor)
 
     async def change(self, op: ops.HibernateKernel | ops.ResizeKernel) -> Report:
         """Hibernate or resize the kernel. If this is cancelled, a resize that still waits is given up."""
@@ -78,6 +83,12 @@ class Bridge(Follower):
 
     async def checkpoint(self, op: SaveCheckpoint) -> Checkpoint:
         return await self._call_wherever_it_runs(op)
+
+    async def save_fork(self) -> Forkable:
+        await self.until_ready()
+        if self._workdir:
+            await self._workdir.before_cell()
+        return await self._call_wherever_it_runs(SaveFork())
 
     async def restore(self, checkpoint: str | None) -> Report:
         """Take the kernel back to a checkpoint. One that has died is revived, and detached if it was not ours."""

@@ -45,6 +45,8 @@ class _Lane:
 
     async def call(self, op: Op[R]) -> R:
         self._bridge.check()
+        if self._bridge.link.state == State.hibernated:
+            raise Moved("The kernel has hibernated.")
         return await self._bridge.link.call(op, self._channel)
 
 
@@ -63,7 +65,7 @@ class Follower:
         self.info = info
         self.request = request
         """What to create the kernel with. It is None if this client has only attached to it."""
-        self._has_launch = request is not None
+        self._has_launch = request is not None and not setup.fork
         """Whether this client knows the kernel's `env`, folder and packages."""
         self.owned = request is not None and not request.detached
         self._in_notebook = in_notebook
@@ -219,7 +221,10 @@ class Follower:
             if self.phase == Phase.DEAD:
                 self.launches.restore = None
                 if not self._has_launch:
-                    raise KernelDied(f"{self.error} Only whoever started it can restart it; start another.")
+                    raise KernelDied(
+                        f"{self.error} Only whoever started it can restart it, unless it is a fork. "
+                        "Use restore(), or start another."
+                    )
                 created = self.info.created
                 self._prepare_start()
                 await self._start()
@@ -388,6 +393,8 @@ class Follower:
             restore = self.launches.restore if starting else None
             if workdir := self._workdir:
                 launch = replace(launch, cwd=await workdir.open(), place=workdir.place)
+            if restore and self.link.incarnation == 1:
+                launch = replace(launch, fork=self.launches.setup.fork)
             # The actor ignores a launch if the kernel is running. A kernel that is not ours is left to its starter.
             info = await self.link.call(replace(launch, restore=restore) if self.request else ops.Describe())
             if starting:

@@ -62,6 +62,8 @@ class Link:
         self._looking: asyncio.Task[None] | None = None
         self._caller = Caller()
         self.actor: str | None = None
+        self.state = State.pending
+        """What the controller last said of the kernel."""
         self.incarnation = self._bytes = self._plain_bytes = self._reconnects = 0
         self._round_trip: float | None = None
         self._ping_every = min(PING_EVERY, timeout / 4)
@@ -72,7 +74,7 @@ class Link:
         self._forget()
         self.incarnation += bool(request)
         self._request = request
-        self.mend = True
+        self.state, self.mend = State.pending, True
         self._task = self._tasks.spawn(self._follow(owner))
         self._task.add_done_callback(lambda _: self._changes.notify())
 
@@ -190,7 +192,7 @@ class Link:
             self.mend = False  # also if the connection was an old one
             self.down_since = None
             self.incarnation = max(self.incarnation, connected.incarnation)
-            seen = (info.state, info.reason)
+            self.state, seen = info.state, (info.state, info.reason)
             if info.state != State.pending:
                 self._request = None
             if info.state != State.dead:
@@ -213,6 +215,10 @@ class Link:
     async def _dial(self) -> Connection:
         if self._connection and not self._connection.lost.done():
             return self._connection
+        if self._connection is None and (ahead := await relay.take_ahead(self.endpoint)):
+            self._connection = ahead  # `mend` stays, since the relay may have gone without a word
+            self._changes.notify()
+            return ahead
         connection = await relay.dial(self.endpoint, mend=self.mend)
         if self._connection:
             self._bytes += self._connection.bytes

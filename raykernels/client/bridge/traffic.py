@@ -29,6 +29,16 @@ _NOT_YET_KNOWN = {
 }
 
 
+class Inbox(queue.SimpleQueue):
+    on_put: Callable[[], object] | None = None
+    """A coroutine that waits for the next item sets this, since it cannot block in `get`."""
+
+    def put(self, item: tuple[Channel, Message] | RayKernelsError) -> None:  # type: ignore[override]
+        super().put(item)
+        if on_put := self.on_put:
+            on_put()
+
+
 class Conversation:
     """Every message that answers one request of this process."""
 
@@ -36,7 +46,7 @@ class Conversation:
         self.msg_id, self.close, self._check = msg_id, on_close, check
         self.sent = False
         """Whether the request has gone to the kernel, or still waits for one."""
-        self.inbox: queue.SimpleQueue[tuple[Channel, Message] | RayKernelsError] = queue.SimpleQueue()
+        self.inbox = Inbox()
 
     def next(self, timeout: float | None = None) -> dict[str, Any]:
         while True:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+from weakref import WeakKeyDictionary
 
 from ... import logs
 from ...errors import AccessDenied, ClusterUnreachable, RayKernelsError
@@ -16,6 +17,10 @@ from .. import loop
 from .clusters import Endpoint
 
 RESTART_WITHIN = 4
+KEEP_AHEAD = 300
+"""For how many seconds a connection that was dialled ahead waits to be used."""
+
+_ahead: WeakKeyDictionary[asyncio.AbstractEventLoop, dict[object, asyncio.Task[Connection]]] = WeakKeyDictionary()
 
 
 async def _open(transport: Transport, cluster: str) -> Connection:
@@ -57,6 +62,37 @@ async def _by_actor_calls(address: str) -> Connection:
     except Exception as error:
         raise ConnectionLost(f"Ray Client cannot connect to {address}: {error}") from None
     return await _open(transport, "")
+
+
+def _key(endpoint: Endpoint) -> object:
+    return endpoint.access, os.environ.get("RAYKERNELS_RELAY")
+
+
+def dial_ahead(endpoint: Endpoint) -> None:
+    """Open the connection for this program's next kernel. Its handshakes take more round trips than a start does."""
+    here = asyncio.get_running_loop()
+    waiting, key = _ahead.setdefault(here, {}), _key(endpoint)
+
+    def expire(dialling: asyncio.Task[Connection]) -> None:
+        if waiting.get(key) is dialling and not waiting.pop(key).cancel() and not dialling.exception():
+            dialling.result().close()
+
+    def begin() -> None:
+        if key not in waiting:
+            dialling = waiting[key] = here.create_task(_by_zmq(endpoint))
+            dialling.add_done_callback(lambda task: task.cancelled() or task.exception())
+            here.call_later(KEEP_AHEAD, expire, dialling)
+
+    if endpoint.access and not endpoint.by_actor_calls:
+        here.call_later(0.03, begin)  # this kernel's first cell goes first
+
+
+async def take_ahead(endpoint: Endpoint) -> Connection | None:
+    if dialling := _ahead.get(asyncio.get_running_loop(), {}).pop(_key(endpoint), None):
+        with logs.ignoring("use the connection that was dialled ahead", RayKernelsError):
+            connection = await dialling
+            return None if connection.lost.done() else connection
+    return None
 
 
 async def dial(endpoint: Endpoint, *, mend: bool = True) -> Connection:

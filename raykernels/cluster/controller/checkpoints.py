@@ -21,7 +21,7 @@ from ... import logs
 from ...checkpoints import chunks, retention
 from ...checkpoints.stores import ChunkStore, open_store
 from ...config import Config
-from ...errors import AccessDenied, InvalidRequest, QuotaExceeded, RayKernelsError
+from ...errors import AccessDenied, InvalidRequest, KernelDied, QuotaExceeded, RayKernelsError
 from ...model import Checkpoint, Request, State
 from ...net.rpc import ActorDied, handler
 from ...net.tasks import limited
@@ -142,7 +142,7 @@ class Checkpoints:
         record = self._kernels.entries[entry.kernel].record
         async with self._locks[entry.kernel]:
             if record.is_closed:
-                raise InvalidRequest("The kernel has been closed.")
+                raise KernelDied("The kernel has been closed.")
             if (catalog := self._catalogs.get(entry.kernel)) is None:
                 place = self._kernels.config.checkpoints.store
                 catalog = Catalog(entry.kernel, record.info.namespace, self._is_confined(record), place)
@@ -348,6 +348,10 @@ class Checkpoints:
             return not is_over and not (is_off and entry.is_automatic)
 
         return list(filter(is_wanted, catalog.entries))
+
+    def has_unwanted(self, kernel: str) -> bool:
+        catalog = self._catalogs.get(kernel)
+        return catalog is not None and self._still_wanted(catalog, time.time()) != catalog.entries
 
     async def tend(self, kernel: str) -> None:
         """Delete those of a kernel's checkpoints that have expired, or are no longer of use."""

@@ -17,12 +17,13 @@ from ...policy import capacity, reasons
 from ...policy.lifecycle import ControllerPhase as Phase
 from ...units import format_duration
 from ...wire import service as ops
+from ...wire.slots import actor_of
 from ..handles import HELD_BY
 from .drains import Drains
 from .entry import Entry
 from .environments import environment_of
 from .kernels import Kernels
-from .requests import POLL
+from .requests import poll_of
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +85,7 @@ class Housekeeper:
             held = [name for name in backend.group_names() if name.startswith(HELD_BY)]
             living = set(backend.actor_names())  # only now, so that it has the maker of each of those groups
             for name in held:
-                if name.removeprefix(HELD_BY).rpartition("-")[0] not in living:
+                if actor_of(name.removeprefix(HELD_BY).rpartition("-")[0]) not in living:
                     log.info("The placement group %s is removed, since its actor has died.", name)
                     backend.remove_group(name)
             self._kernels.store.drop_uploads(backend.actor_names)
@@ -111,7 +112,7 @@ class Housekeeper:
 
     def _tend(self, entry: Entry, now: float) -> None:
         kernels, record, config = self._kernels, entry.record, self._kernels.config
-        if entry.phase != Phase.HIBERNATED or (record.owner and now < entry.owner_heard_at + 2 * POLL):
+        if entry.phase != Phase.HIBERNATED or (record.owner and now < entry.owner_heard_at + 2 * poll_of(entry)):
             self._used_at = now
         if self._is_abandoned(entry):
             kernels.tasks.spawn(

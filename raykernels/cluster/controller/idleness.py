@@ -12,7 +12,7 @@ from ...wire.idleness import IdleFor
 from ...wire.service import Principal
 from ..private import jobs
 from .kernels import Kernels
-from .requests import POLL
+from .requests import poll_of
 
 
 class Idleness:
@@ -31,7 +31,9 @@ class Idleness:
         moments = [self._used_at, kernels.admitted_at, await asyncio.to_thread(jobs.last_used)]
         moments += [info.idle_since or now for info in await asyncio.gather(*map(kernels.describe, awake))]
         for entry in kernels.living():
-            if entry.record.owner and (entry.phase != Phase.HIBERNATED or now < entry.owner_heard_at + 2 * POLL):
+            if entry.record.owner and (
+                entry.phase != Phase.HIBERNATED or now < entry.owner_heard_at + 2 * poll_of(entry)
+            ):
                 moments.append(now)
         self._used_at = max(moments)
         return max(0.0, time.time() - self._used_at)

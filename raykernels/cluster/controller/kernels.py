@@ -27,8 +27,10 @@ from ...wire.calls import Op
 from ...wire.checkpoints import PublishCheckpoint, RemoveLocalCopy
 from ...wire.health import Check
 from ...wire.service import Assignment, DropActor, End, Inspect, Park, Status, Update
+from ...wire.slots import InspectSlots
 from ..audit import Audit
 from ..handles import Handle
+from ..slots import Host, Slot
 from ..store import Store
 from .accounts import Accounts
 from .checkpoints import Checkpoints
@@ -169,6 +171,25 @@ class Kernels:
         """The kernel as its actor sees it now, or else as the record has it."""
         status = await self._ask(entry, Inspect())
         return status.info if status else entry.record.info
+
+    async def describe_all(self, entries: list[Entry]) -> list[KernelInfo]:
+        """Describe kernels with one call to each of their actors."""
+
+        async def inspect(host: Host) -> dict[str, Status | None]:
+            with logs.ignoring(f"ask the actor {host.actor.name}", ActorDied, asyncio.TimeoutError):
+                return await limited(ANSWER_WITHIN, host.actor.call(InspectSlots()))
+            return {}
+
+        async def describe(entry: Entry) -> KernelInfo:
+            if not isinstance(slot := entry.actor, Slot) or entry.phase == Phase.DEAD:
+                return await self.describe(entry)
+            if slot.host not in asking:
+                asking[slot.host] = self.tasks.spawn(inspect(slot.host))
+            status = (await asyncio.shield(asking[slot.host])).get(slot.name)
+            return status.info if status and entry.actor is slot and entry.phase != Phase.DEAD else entry.record.info
+
+        asking: dict[Host, asyncio.Task[dict[str, Status | None]]] = {}
+        return await asyncio.gather(*map(describe, entries))
 
     async def refresh(self, entry: Entry, op: Op[Any] = Inspect()) -> bool:  # noqa: B008
         """Catch up with the kernel's actor, whose own report may still be on its way. Returns whether it answered."""
@@ -414,4 +435,9 @@ class Kernels:
                 raise InvalidRequest(
                     f"The kernel is stopped, but its snapshot could not be deleted yet. {error} If the controller "
                     "restarts before then, the kernel is hibernated again."
+                ) from None
+            if op.closes and self.checkpoints.has_unwanted(entry.id):
+                raise InvalidRequest(
+                    f"The kernel is stopped, but its checkpoints could not be deleted yet. {error} If the controller "
+                    "restarts before then, they are kept as long as those of a kernel that has died."
                 ) from None

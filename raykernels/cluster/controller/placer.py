@@ -172,7 +172,9 @@ class Placer:
         """Give the kernel to a spare on the chosen node. None means that Ray refused it the resources."""
         node, environment = choice.node, environment_of(assignment.request)
         preparing = self._tasks.spawn(self._pool.template(node.id, environment))
-        spare = await self._pool.spare(node.id, environment)
+        spare = await self._pool.slot(
+            node.id, environment, admission.actor_shared_by(assignment.request, assignment.config)
+        )
         try:
             timeout: float = SLOW
             deadline = time.time() + assignment.request.timeout
@@ -190,7 +192,8 @@ class Placer:
             self._pool.give_back(node.id, spare)
             raise
         info = replace(assignment.info, node_id=node.id, host=node.host)
-        assignment = replace(assignment, info=info, group=choice.group)
+        others = self._pool.note_new_kernel(node.id, spare)
+        assignment = replace(assignment, info=info, group=choice.group, new_neighbours=others)
         try:
             status = await spare.call(
                 Claim(assignment, template, choice.from_batch, choice.group, restoring, choice.split)

@@ -16,11 +16,12 @@ from ...config import Config
 from ...errors import InvalidRequest, RayKernelsError
 from ...net.retry import Backoff
 from ...net.rpc import ActorDied
-from ...net.tasks import TaskGroup
+from ...net.tasks import Changes, TaskGroup
 from ...wire.calls import Op, encode
 from ...wire.service import Configure, Expect, Join, Prepare, StandBy, WhereIsRelay
 from ..handles import BadRuntimeEnv, Handle
 from ..preemption_ops import MeasurePreemptible
+from ..slots import MAX_SLOTS, Host, Slot
 from ..store import Store
 from .environments import Environment
 
@@ -33,14 +34,26 @@ REFILL_DELAY = 0.3
 """A new spare takes a second of CPU, so it waits for the first cell of the kernel that it replaces."""
 AT_ONCE = 2
 """How many spares may be starting on one node."""
+BURST_WITHIN = 3
+"""A node keeps as many spares as it has lately given out within so many seconds, up to `pool.burst`."""
+NEW_FOR = 30
 
 
 @dataclass
 class _Node:
-    spares: list[Handle] = field(default_factory=list)
+    spares: list[Slot] = field(default_factory=list)
+    shared: list[Host] = field(default_factory=list)
+    sharing: asyncio.Lock = field(default_factory=asyncio.Lock)
+    asked_at: list[float] = field(default_factory=list)
+    """When each spare of the present burst was asked for. One whose actor has come back is left out."""
+    new_since: dict[Handle, float] = field(default_factory=dict)
+    """When each slot that is still open was given a kernel, if that was lately."""
+    burst: int = 0
+    burst_at: float = 0
     starting: dict[str, asyncio.Task[Exception | None]] = field(default_factory=dict)
     standing_by: dict[Handle, str] = field(default_factory=dict)
     """The key of the template whose prewarmed kernel a spare holds."""
+    changes: Changes = field(default_factory=Changes)
     last_key: str = ""
     waiting: int = 0
     taken_at: float = 0
@@ -67,17 +80,89 @@ class Pool:
     def key(self, environment: Environment) -> str:
         return environment.key(self._build, self._config())
 
-    async def spare(self, node_id: str, environment: Environment) -> Handle:
-        """Take a spare, waiting for one to start if need be. Raises `ActorDied` if the node cannot start one."""
+    def _wanted(self, node: _Node) -> int:
+        pool = self._config().pool
+        is_recent = pool.spares and time.monotonic() < node.burst_at + pool.linger
+        return max(pool.spares, min(node.burst, pool.burst) if is_recent else 0)
+
+    def note_new_kernel(self, node_id: str, slot: Handle) -> int:
+        """Return how many other kernels have lately come to this node, and are still there."""
+        node, now = self._nodes[node_id], time.monotonic()
+        others = {other: at for other, at in node.new_since.items() if now < at + NEW_FOR and other is not slot}
+        node.new_since = {**others, slot: now}
+        return len(others)
+
+    async def slot(self, node_id: str, environment: Environment, shared_by: str | None) -> Handle:
+        """Take a slot for a kernel. Raises `ActorDied` if the node cannot start an actor."""
+        if shared_by is None:
+            return await self._spare(node_id, environment)
         node = self._nodes[node_id]
+        async with node.sharing:  # kernels that come together must not each take an actor
+            hosts = (host for host in node.shared if host.shared_by == shared_by and len(host.slots) < MAX_SLOTS)
+            if (host := next(hosts, None)) is None:
+                slot = await self._spare(node_id, environment)
+                slot.host.shared_by = shared_by
+                node.shared.append(slot.host)
+                return slot
+            slot = host.slot()
+        joining = self._tasks.spawn(self._join(node_id, slot))
+        try:
+            await asyncio.shield(joining)
+        except asyncio.CancelledError:
+            joining.add_done_callback(lambda _: slot.kill())
+            raise
+        return slot
+
+    async def _join(self, node_id: str, slot: Slot) -> None:
+        """Make a slot in its actor, and from then on wait for it to close."""
+        try:
+            await slot.call(Join(await self._backend.relay.call(WhereIsRelay(actor=True))))
+        except (ActorDied, RayKernelsError):
+            slot.kill()
+            raise
+        finally:
+            self.keep(slot, node_id)
+
+    def keep(self, slot: Handle, node_id: str = "") -> Handle:
+        """Once an actor's last slot has closed, make a spare of it again, or kill it."""
+
+        async def watch(slot: Slot) -> None:
+            await slot.death()
+            host, node = slot.host, self._nodes.get(node_id, _Node())
+            host.slots.discard(slot.name)
+            node.standing_by.pop(slot, None)
+            node.new_since.pop(slot, None)
+            if slot in node.spares:
+                node.spares.remove(slot)
+            if host in node.shared and not host.slots:
+                node.shared.remove(host)
+            if host.slots:
+                return
+            # It is ready sooner than any spare that is starting, and `tend` ends those that are then too many.
+            if host.is_reusable and node_id in self._warm and len(node.spares) < self._wanted(node):
+                del node.asked_at[-1:]
+                self._start_spare(node_id, host.actor)
+            else:
+                host.actor.kill()
+
+        if isinstance(slot, Slot):
+            self._tasks.spawn(watch(slot))
+        return slot
+
+    async def _spare(self, node_id: str, environment: Environment) -> Slot:
+        node, now = self._nodes[node_id], time.monotonic()
+        node.asked_at = [*(at for at in node.asked_at if now < at + BURST_WITHIN), now]
+        if len(node.asked_at) >= self._wanted(node):
+            node.burst, node.burst_at = len(node.asked_at), now
         node.waiting += 1
         try:
             while not node.spares:
                 if len(node.starting) < node.waiting:
                     self._start_spare(node_id)
-                done, _ = await asyncio.wait(node.starting.values(), return_when=asyncio.FIRST_COMPLETED)
-                for task in done:
-                    if failure := task.result():
+                starting = list(node.starting.values())
+                await node.changes.until(lambda: node.spares or any(task.done() for task in starting))  # noqa: B023
+                for task in starting:
+                    if task.done() and (failure := task.result()):
                         raise failure
         finally:
             node.waiting -= 1
@@ -89,38 +174,37 @@ class Pool:
         node.standing_by.pop(spare, None)
         return spare
 
-    def give_back(self, node_id: str, spare: Handle) -> None:
-        self._nodes[node_id].spares.insert(0, spare)
+    def give_back(self, node_id: str, slot: Handle) -> None:
+        if isinstance(slot, Slot) and not slot.host.shared_by:
+            self._nodes[node_id].spares.insert(0, slot)
+        else:
+            slot.kill()
 
-    def _start_spare(self, node_id: str) -> None:
+    def _start_spare(self, node_id: str, used: Handle | None = None) -> None:
+        """Make a spare, in a new actor or in one whose kernels have closed."""
+
         async def start() -> Exception | None:
-            spare = None
             try:
-                spare = await self._backend.create_actor(name, node_id, name)
-                await spare.call(Join(await self._backend.relay.call(WhereIsRelay(actor=True))))
+                spare = Host(used or await self._backend.create_actor(name, node_id, name), self._tasks).slot()
+                await self._join(node_id, spare)
             except (ActorDied, RayKernelsError) as error:
                 log.warning("The spare %s did not start: %s", name, error)
-                if spare:
-                    spare.kill()
                 return error
             finally:
                 del node.starting[name]
             node.spares.append(spare)
-            self._tasks.spawn(watch(spare))
+            self._tasks.spawn(stand_by(spare))
             self._refill(node_id)
             return None
 
-        async def watch(spare: Handle) -> None:
+        async def stand_by(spare: Slot) -> None:
             with logs.ignoring(f"have the spare {name} stand by", ActorDied, RayKernelsError):
                 if spare in node.spares and node_id in self._warm and not node.waiting:
                     await self._stand_by(node_id, spare)
-            await spare.death()
-            node.standing_by.pop(spare, None)
-            if spare in node.spares:
-                node.spares.remove(spare)
 
-        node, name = self._nodes[node_id], f"kernel-{uuid.uuid4().hex[:12]}"
+        node, name = self._nodes[node_id], used.name if used else f"kernel-{uuid.uuid4().hex[:12]}"
         node.starting[name] = self._tasks.spawn(start())
+        node.starting[name].add_done_callback(lambda _: node.changes.notify())
 
     async def _stand_by(self, node_id: str, spare: Handle) -> None:
         """Have a spare connect to a prewarmed kernel of the kind that was last asked for on its node."""
@@ -135,7 +219,7 @@ class Pool:
     def _refill(self, node_id: str) -> None:
         node = self._nodes[node_id]
         if node_id in self._warm and not node.waiting and time.monotonic() >= node.taken_at + REFILL_DELAY:
-            while len(node.spares) + len(node.starting) < self._config().pool.spares and len(node.starting) < AT_ONCE:
+            while len(node.spares) + len(node.starting) < self._wanted(node) and len(node.starting) < AT_ONCE:
                 self._start_spare(node_id)
 
     async def template(self, node_id: str, environment: Environment, *, check: bool = False) -> str:
@@ -229,7 +313,7 @@ class Pool:
                 if not node.warmed:
                     node.warmed = True
                     self._tasks.spawn(self._warm_up(node_id))
-            while len(node.spares) > (config.pool.spares if node_id in warm else 0) and not node.waiting:
+            while len(node.spares) > (self._wanted(node) if node_id in warm else 0) and not node.waiting:
                 node.spares.pop().kill()
             for key, used_at in list(node.used_at.items()):
                 task = node.templates.get(key)
@@ -242,7 +326,7 @@ class Pool:
                     for spare in [spare for spare in node.spares if node.standing_by.get(spare) == key]:
                         node.spares.remove(spare)
                         spare.kill()
-            if cold and not node.starting and not node.used_at:
+            if cold and not node.starting and not node.used_at and not node.shared:
                 if node.preemptor:
                     node.preemptor.kill()
                 del self._nodes[node_id]
@@ -255,6 +339,7 @@ class Pool:
     async def _warm_up(self, node_id: str) -> None:
         with logs.ignoring(f"warm up the node {node_id}", ActorDied):
             await self.template(node_id, Environment())
+            await self._backend.start_idle_worker(node_id)
             if self._config().preemption.enabled:
                 await (await self.preemptor(node_id)).call(MeasurePreemptible())
 

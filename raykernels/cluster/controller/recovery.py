@@ -11,13 +11,16 @@ from msgspec.structs import replace
 from ... import logs
 from ...config import Quota
 from ...model import State
+from ...net.retry import Backoff
 from ...net.rpc import ActorDied
 from ...policy import reasons
 from ...policy.lifecycle import ControllerPhase as Phase
 from ...policy.registry import Record
 from ...wire.calls import ProtocolError
 from ...wire.service import DropActor, Inspect, Status
+from ...wire.slots import actor_of
 from ..handles import Handle
+from ..slots import Host, slots_of
 from .kernels import Kernels
 from .moves import take_over
 from .placer import GROUP_PREFIX
@@ -34,10 +37,21 @@ async def recover(kernels: Kernels) -> None:
     await kernels.placer.survey()
     found = await asyncio.gather(*map(backend.find_actor, sorted(backend.actor_names())))
     actors = {actor.name: actor for actor in found if actor}
-    asking = {name: kernels.tasks.spawn(_inspect(actors[name])) for name in actors if name.startswith("kernel-")}
+    hosts = [actors.pop(name) for name in list(actors) if name.startswith("kernel-")]
+    asking = {host.name: kernels.tasks.spawn(_inspect(kernels, host)) for host in hosts}
     if asking:
         await asyncio.wait(asking.values(), timeout=ANSWER_WITHIN)
-    statuses = {name: status for name, task in asking.items() if task.done() and (status := task.result())}
+    answers = [answer for task in asking.values() if task.done() for answer in task.result()]
+    statuses = {slot.name: status for slot, status in answers if status}
+    slots = {slot.name: slot for slot, _ in answers}
+    late = {host.name: Host(host, kernels.tasks) for host in hosts if not asking[host.name].done()}
+
+    def slot_of(name: str) -> Handle | None:
+        """An actor that has yet to answer is taken to have the slots that the records name."""
+        if name not in slots and (host := late.get(actor_of(name))):
+            slots[name] = host.actor if name == host.actor.name else kernels.pool.keep(host.slot(name))
+            host.shared_by = "?" if len(host.slots) > 1 else None
+        return slots.get(name)
 
     records = kernels.records.load()
     for name, status in statuses.items():
@@ -45,13 +59,13 @@ async def recover(kernels: Kernels) -> None:
             records[record.id] = record
     # Those that run come first, so that a stale record cannot take the name of one.
     for record in sorted(records.values(), key=lambda record: (record.actor not in statuses, record.since, record.id)):
-        _add(kernels, record, actors.get(record.actor or ""), statuses.get(record.actor or ""))
+        _add(kernels, record, slot_of(record.actor or ""), statuses.get(record.actor or ""))
 
     kept = {entry.record.actor for entry in kernels.entries.values()}
+    for task in asking.values():
+        kernels.tasks.spawn(_adopt_or_kill(kernels, task, kept))
     for name, actor in actors.items():
-        if name in asking and name not in kept:
-            kernels.tasks.spawn(_adopt_or_kill(kernels, actor, asking[name]))
-        elif name.startswith(("template-", "preemptor-")):
+        if name.startswith(("template-", "preemptor-")):
             kernels.pool.adopt(actor)
         elif name.startswith("warden-"):  # the preemptor of release 0.1, which takes pickles
             actor.kill()
@@ -61,10 +75,20 @@ async def recover(kernels: Kernels) -> None:
             backend.remove_group(name)
 
 
-async def _inspect(actor: Handle) -> Status | None:
+async def _inspect(kernels: Kernels, actor: Handle) -> list[tuple[Handle, Status | None]]:
+    """Return an actor's slots, each with the status of its kernel."""
+
+    async def inspect(slot: Handle) -> tuple[Handle, Status | None]:
+        with logs.ignoring(f"inspect {slot.name}", ActorDied):
+            return slot, await slot.call(Inspect(whole=True))
+        return slot, None
+
+    backoff = Backoff(f"inspect the actor {actor.name}", 0.2, tries=5)
     with logs.ignoring(f"inspect the actor {actor.name}", ActorDied):
-        return await actor.call(Inspect(whole=True))
-    return None
+        if slots := await backoff.retry(lambda: slots_of(actor, kernels.tasks), ActorDied):
+            return await asyncio.gather(*(inspect(kernels.pool.keep(slot)) for slot in slots))
+    actor.kill()
+    return []
 
 
 def reconcile(record: Record | None, actor: str, status: Status) -> Record | None:
@@ -157,11 +181,15 @@ def _add(kernels: Kernels, record: Record, actor: Handle | None, status: Status 
     kernels.changed(entry)
 
 
-async def _adopt_or_kill(kernels: Kernels, actor: Handle, asking: asyncio.Task[Status | None]) -> None:
-    """An actor that no record names is killed only once it has said that it serves no kernel."""
-    status = await asking
-    if status and status.info.id not in kernels.entries and (record := reconcile(None, actor.name, status)):
-        _add(kernels, record, actor, status)
-    else:
-        log.info("The actor %s serves no kernel, and is killed.", actor.name)
-        actor.kill()
+async def _adopt_or_kill(
+    kernels: Kernels, asking: asyncio.Task[list[tuple[Handle, Status | None]]], kept: set[str | None]
+) -> None:
+    """A slot that no record names is closed only once it has said that it serves no kernel."""
+    for slot, status in await asking:
+        if slot.name in kept:
+            continue
+        if status and status.info.id not in kernels.entries and (record := reconcile(None, slot.name, status)):
+            _add(kernels, record, slot, status)
+        else:
+            log.info("The slot %s serves no kernel, and is closed.", slot.name)
+            slot.kill()

@@ -27,8 +27,14 @@ from .kernels import ANSWER_WITHIN, Kernels
 from .moves import Moves
 
 MAX_STOPPED = 1000
-POLL = 3
-"""How long `Connect` waits for news."""
+POLL, POLL_WHILE_HIBERNATED = 3, 60
+
+
+def poll_of(entry: Entry) -> float:
+    """How long `Connect` waits for news. It returns as soon as there is any, and is also how an owner is heard."""
+    is_asleep = entry.phase == Phase.HIBERNATED and not entry.record.behind
+    longest = POLL_WHILE_HIBERNATED if is_asleep else POLL
+    return min(longest, max(0.1, entry.record.request.grace / 3)) if entry.record.owner else longest
 
 
 def _check_durations(**given: float) -> None:
@@ -72,7 +78,7 @@ class Requests:
         if op.request:
             await self._create_unless_known(op, op.request, principal)
         entry = self._entry(op.id, principal)
-        record, timeout = entry.record, float(POLL)
+        record = entry.record
         if principal.grant:
             await self._let_in(entry, principal.grant)
         if op.client[:64] not in entry.visitors:
@@ -81,7 +87,6 @@ class Requests:
                 self._audit("kernel.entered", entry, principal)
         if record.owner == op.client:
             entry.owner_heard_at = time.time()
-            timeout = min(timeout, max(0.1, record.request.grace / 3))
         if entry.phase == Phase.HIBERNATED and op.client in record.behind:
             self._moves.begin_waking(entry)
 
@@ -89,7 +94,7 @@ class Requests:
             changed = record.actor or entry.phase == Phase.DEAD or (record.state, record.info.reason) != op.seen
             return bool(changed) and entry.phase != Phase.HANDING_OVER
 
-        await entry.changes.until(has_news, timeout)
+        await entry.changes.until(has_news, poll_of(entry))
         if op.request and entry.start_error:
             raise entry.start_error
         actor = None if entry.phase == Phase.HANDING_OVER else record.actor
@@ -203,7 +208,7 @@ class Requests:
         principal.check_namespace(namespace or "")
         entries = self._kernels.entries.values() if op.dead else self._kernels.living()
         chosen = [entry for entry in entries if namespace in (None, entry.record.info.namespace)]
-        infos = await asyncio.gather(*map(self._kernels.describe, chosen))
+        infos = await self._kernels.describe_all(chosen)
         return sorted((info for info in infos if op.dead or info.state != State.dead), key=lambda info: info.created)
 
     @handler

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import psutil
 import ray
 
 from ...node.supervisor.confinement import RayNode
 from .. import actors
 from ..backend import Backend
 from ..private import accelerators, drain
-from .spare import Spare
+from .slots import Slots
+
+MAX_REUSED = 256 * 2**20
+"""An actor that has grown beyond this, as after a flood of output, is not used again."""
 
 
 class KernelActor(actors.Served):
@@ -16,7 +20,6 @@ class KernelActor(actors.Served):
         super().__init__()
         actors.run_ahead_of_batch()
         context = ray.get_runtime_context()
-        this = actors.RayHandle(name, context.current_actor)
         service_env = dict(context.runtime_env)
         if "pip" in service_env:  # the kernel's own Ray tasks may run on any node
             service_env |= actors.environment_for("")
@@ -28,4 +31,4 @@ class KernelActor(actors.Served):
             accelerators.variables,
             ray.util.get_node_ip_address(),
         )
-        self.dispatcher = Spare(name, Backend(), node, this.kill).dispatcher
+        self.dispatcher = Slots(Backend(), node, lambda: psutil.Process().memory_info().rss < MAX_REUSED).dispatcher

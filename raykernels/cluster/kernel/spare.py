@@ -1,4 +1,4 @@
-"""A kernel actor's logic: it starts as a spare, and is claimed for one kernel, which its supervisor then serves."""
+"""One slot of a kernel actor: it starts as a spare, and is claimed for one kernel, which its supervisor then serves."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from ...errors import ClusterUnreachable, RayKernelsError
 from ...net.connection import CurveTransport, Transport
 from ...net.retry import Backoff
 from ...net.rpc import Dispatcher, handler, prepare_handlers
-from ...net.tasks import within
+from ...net.tasks import TaskGroup, within
 from ...node.linux import shm
-from ...node.supervisor import private_ray
+from ...node.supervisor import forks, private_ray
 from ...node.supervisor.clients import Clients
 from ...node.supervisor.confinement import RayNode
 from ...node.supervisor.handlers import ForClients, ForController, ForKernel
@@ -25,6 +25,7 @@ from ...node.supervisor.supervisor import Supervisor
 from ...node.supervisor.watch import Watch
 from ...sync.service import FileService
 from ...wire.service import Assignment, Claim, Inspect, Join, RelayEndpoint, StandBy, Status, Unused, WhereIsRelay
+from .. import slots
 from .reservation import Reservation
 
 if TYPE_CHECKING:
@@ -41,6 +42,8 @@ class Spare:
         self._slot = PrewarmedSlot()
         self.supervisor: Supervisor | None = None
         self._relay: RelayEndpoint | None = None
+        self._is_inspected = False
+        self._tasks = TaskGroup()
         self._link = Dispatcher()
         self._clients = Clients(name, self._link)
         self.dispatcher = Dispatcher(self)
@@ -63,7 +66,13 @@ class Spare:
 
     @handler
     async def inspect(self, op: Inspect) -> Status | None:
+        self._is_inspected = True
         return self.supervisor.status(whole=op.whole) if self.supervisor else None
+
+    @property
+    def is_named(self) -> bool:
+        """Whether a caller may have been told the actor's name."""
+        return self._is_inspected or bool(self.supervisor and self.supervisor.is_actor_named)
 
     @handler
     async def stand_by(self, op: StandBy) -> None:
@@ -96,7 +105,7 @@ class Spare:
         self.supervisor = supervisor
         self.dispatcher.add(ForController(supervisor))
         self.dispatcher.add(Handover(supervisor))
-        for handlers in (ForClients(supervisor, _store_warning), *supervisor.host.services):
+        for handlers in (ForClients(supervisor, _store_warning), forks.Parent(supervisor), *supervisor.host.services):
             self._link.add(handlers)
         supervisor.inside.add(ForKernel(supervisor))
         if request.isolation != "process":
@@ -109,8 +118,18 @@ class Spare:
         if supervisor.request.worker_of:
             self.dispatcher.add(private_ray.Worker(supervisor))
         else:
-            supervisor.inside.add(private_ray.Head(supervisor, self._ray.ip, self._backend.find_actor))
+            find = functools.partial(slots.find, find_actor=self._backend.find_actor, tasks=self._tasks)
+            supervisor.inside.add(private_ray.Head(supervisor, self._ray.ip, find))
+
+    def abort(self) -> None:
+        """Free everything at once."""
+        if self.supervisor:
+            self.supervisor.close()
+        else:
+            self._close()
 
     def _close(self) -> None:
+        self._tasks.cancel()
+        self._slot.empty()
         self._clients.close()
         self._on_closed()

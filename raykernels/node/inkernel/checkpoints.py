@@ -19,7 +19,7 @@ from typing import Any
 
 from ...errors import RayKernelsError
 from ...wire.checkpoints import CheckpointNotWritten
-from ..protocol import CHECKPOINTS_VARIABLE
+from ..protocol import CHECKPOINTS_VARIABLE, FIRST_CHECKPOINT_VARIABLE
 from . import forking, own, writer
 from .baseline import Baseline
 from .writer import Boundary, Turns
@@ -47,6 +47,7 @@ class Checkpoints:
         self._execution_count = 0
         self._folder = os.environ.get(CHECKPOINTS_VARIABLE)
         """Where automatic checkpoints go, if they are turned on."""
+        self._first_at = float(os.environ.get(FIRST_CHECKPOINT_VARIABLE, 0))
         self._is_changed = False
         self._running = 0
         self._timer: asyncio.TimerHandle | None = None
@@ -103,6 +104,7 @@ class Checkpoints:
         if begin_after == BEGIN_AFTER:
             self._written_at = time.monotonic()
         try:
+            begin_after = max(begin_after, self._first_at - time.time())
             writer.start(self._boundary(self._folder), Turns(own.folder()), begin_after)
         except (OSError, forking.Unsafe) as error:
             with contextlib.suppress(OSError, RayKernelsError):

@@ -56,6 +56,7 @@ class Turns:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._counter = folder / "boundaries"
+        self.awaited = folder / "awaited"
 
     def count(self) -> int:
         """The number of the newest holder. It is kept as a file's size, which changes in one step."""
@@ -84,8 +85,12 @@ class Turns:
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
-        """Wait until no holder is left."""
-        descriptor = self.lock("holders", fcntl.LOCK_EX)
+        """Wait until no holder is left. Meanwhile they wait for nothing but each other."""
+        self.awaited.touch()
+        try:
+            descriptor = self.lock("holders", fcntl.LOCK_EX)
+        finally:
+            self.awaited.unlink(missing_ok=True)
         assert descriptor is not None
         try:
             yield
@@ -95,7 +100,7 @@ class Turns:
 
 
 def start(boundary: Boundary, turns: Turns, begin_after: float) -> None:
-    """Fork a holder, which waits at least `begin_after` seconds unless the kernel dies.
+    """Fork a holder, which waits at least `begin_after` seconds unless the kernel dies or waits for it.
 
     It is a grandchild, so that the user's `os.wait` never meets it.
     """
@@ -166,7 +171,7 @@ class _Holder:
         """Return True once this holder alone may write, or False if newer ones have taken its place."""
         begin_at = time.monotonic() + begin_after
         while self._turns.count() - self._number < MOST_WAITING:
-            is_due = time.monotonic() > begin_at or not psutil.pid_exists(self._kernel)
+            is_due = time.monotonic() > begin_at or self._turns.awaited.exists() or not psutil.pid_exists(self._kernel)
             if is_due and self._turns.lock("turn", fcntl.LOCK_EX | fcntl.LOCK_NB) is not None:
                 return True
             time.sleep(_TICK)

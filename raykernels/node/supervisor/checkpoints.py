@@ -21,7 +21,7 @@ from ... import logs
 from ...checkpoints import chunks, retention
 from ...checkpoints.local import LocalCopy
 from ...checkpoints.stores import open_store
-from ...errors import InvalidRequest, RayKernelsError
+from ...errors import InvalidRequest, KernelDied, RayKernelsError
 from ...model import Checkpoint
 from ...net import blobs
 from ...net.retry import Backoff
@@ -188,6 +188,8 @@ class Checkpoints:
             began = time.monotonic()
             try:
                 await self._publish(self._entries[0])
+            except KernelDied:  # The controller knows that it has been closed, and its supervisor is about to.
+                return
             except RayKernelsError as error:
                 self._tell_once(
                     "store",
@@ -289,13 +291,19 @@ class Checkpoints:
             for chunk in await asyncio.to_thread(self.local.lacking, wanted):
                 lacking.append(chunk)
 
+        async def share(wanted: list[str]) -> None:
+            if entry.kernel != self._kernel:
+                await asyncio.to_thread(self.local.share_from, entry.kernel, wanted)
+
         self._fetched.append(entry)
+        await share([entry.index])
         if await asyncio.to_thread(self.local.lacking, [entry.index]):
             await download(entry.index)
         if (index := await asyncio.to_thread(self.local.index, entry.index)) is None:
             return None
         lacking: list[str] = []
         needed = list(dict.fromkeys([*index.pickles, *index.buffers]))
+        await share(needed)
         await asyncio.gather(*(ensure(needed[start::AT_ONCE]) for start in range(min(AT_ONCE, len(needed)))))
         await _each(download, lacking)
         return damaged if set(damaged).isdisjoint(index.pickles) else None

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from ... import logs
 from ...model import FilesLeft
 from ...sync.carry import Carrier, Selection
+from ...sync.project import mirror_holding
 from ...sync.service import FileService
 from ...wire.ops import Launch
 from ..protocol import Ready
@@ -93,11 +94,34 @@ class KernelFiles:
         notices, self._notices = self._notices, []
         return notices
 
-    async def finish(self) -> None:
+    async def save_copy(self, max_size: int, to_root: str, upload: Transfer) -> str:
+        """Store the kernel's project and temporary files for its forks. Returns its working directory in the project.
+
+        `to_root` is the path from the working directory to the project's root, as the kernel's client gave it.
+        """
+        assert self.service.cwd
+        cwd = self.service.cwd
+        is_ours = cwd.is_relative_to(self._scratch) or not self.service.may_share
+        above = mirror_holding(cwd, self._scratch) or (cwd if is_ours else Path(os.path.normpath(cwd / to_root)))
+        with tempfile.TemporaryFile() as archive:
+            await asyncio.to_thread(self._carrier.pack_copy, above, self._tmp, max_size, archive)
+            archive.seek(0)
+            await upload(archive)
+        return os.path.relpath(cwd, above)
+
+    async def load_copy(self, root: Path, download: Transfer) -> dict[str, str]:
+        """Fill a fork's folder. Return the files that could not be put there, with the reason."""
+        with tempfile.TemporaryFile() as archive:
+            await download(archive)
+            return await asyncio.to_thread(self._carrier.unpack_copy, archive, root, self._tmp)
+
+    async def finish(self, *, is_closed: bool) -> None:
         """Let clients fetch what the kernel wrote last. Its process must have ended."""
         self.left = None
         if not await self.service.drain():
             await self._note_what_is_left()
+        if is_closed and not self.left:
+            await asyncio.to_thread(self._carrier.remove_copy)
 
     async def _note_what_is_left(self) -> None:
         mirror = await asyncio.to_thread(self._carrier.unfetched_mirror)

@@ -18,7 +18,7 @@ from ...wire.health import Diagnose, Diagnosis, ProbeShm, ShmReport
 from ...wire.ops import Cell, Describe, History, Launch, Restart
 from ...wire.packages import Installed
 from ...wire.service import CanResizeHere, CheckResize, End, Park, ResizeHere, Status, Update, Waiting
-from . import saving
+from . import forks, saving
 from .restoring import Restorer
 from .supervisor import Supervisor
 
@@ -30,6 +30,7 @@ class _Handlers:
 
     @handler
     async def describe(self, op: Describe) -> KernelInfo:
+        self._supervisor.is_actor_named = True
         if self._supervisor.host.meter and self._supervisor.process:
             self._supervisor.host.meter.read()
         return self._supervisor.info()
@@ -112,7 +113,8 @@ class ForClients(_Handlers):
     async def launch(self, op: Launch) -> KernelInfo:
         if self._supervisor.launch is None and (warning := self._warning()):
             self._supervisor.clients.notice(warning)
-        return await self._supervisor.start(op, self._restorer.launch)
+        as_fork = functools.partial(forks.start_as_fork, self._supervisor, self._restorer)
+        return await self._supervisor.start(op, as_fork if op.fork else self._restorer.launch)
 
     @handler
     async def history(self, op: ops.MarkedHistory, client: str) -> list[Cell]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 import os
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -22,7 +23,7 @@ from ...wire.ops import Launch
 from ...wire.service import Assignment, TemplateFor
 from .. import environment
 from ..linux.usage import Meter
-from ..protocol import CHECKPOINTS_VARIABLE, Claim
+from ..protocol import CHECKPOINTS_VARIABLE, FIRST_CHECKPOINT_VARIABLE, Claim
 from .confinement import Confinement, RayNode
 from .files import KernelFiles
 from .packages import EXPIRE_AFTER, Packages, expire_unused
@@ -63,6 +64,7 @@ class Host:
         self.files = KernelFiles(self.scratch, assignment().info.node_id, may_share=not self.confinement.sandboxed)
         self.packages = Packages(assignment, self.scratch)
         self.checkpoints = LocalCopy(self.scratch, assignment().info.id, assignment().info.node_id or "")
+        self._first_checkpoint_at = time.time() + retention.first_delay(assignment().new_neighbours)
         self._process: Process | None = None
         self._ports = PortService(self._owner_of_ports, lambda: self._process.ready.dialer if self._process else "")
         self.services = [self.files.service, self._ports]
@@ -106,6 +108,7 @@ class Host:
         }
         if retention.is_automatic(request, self._assignment().config):
             ours[CHECKPOINTS_VARIABLE] = str(self.checkpoints.path)
+            ours[FIRST_CHECKPOINT_VARIABLE] = str(self._first_checkpoint_at)
         plain = {name: os.path.expandvars(value) for name, value in variables_at_launch(request).items()}
         reserved = {"CUDA_VISIBLE_DEVICES", *self.confinement.device_variables(devices)}
         theirs = {name: value for name, value in {**plain, **launch.env}.items() if name not in reserved}

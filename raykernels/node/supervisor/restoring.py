@@ -140,7 +140,7 @@ class Restorer:
         skipped = loaded.passed_over | checkpoint.skipped | loaded.report.skipped
         return replace(loaded.report, skipped=skipped, doubts=doubts)
 
-    async def launch(self, launch: Launch, op: RestoreCheckpoint) -> str:
+    async def launch(self, launch: Launch, op: RestoreCheckpoint, *, has_files: bool = False) -> str:
         """Start a new or revived kernel from a checkpoint. Returns a sentence for its history."""
         supervisor, checkpoints = self._supervisor, self._checkpoints
         await checkpoints.take_stock()
@@ -159,7 +159,9 @@ class Restorer:
             checkpoints.begin_lineage()
             supervisor.clients.announce([Notice(reasons.not_recovered(op.death, loaded.passed_over))])
             return "Started empty after its death, since it had no checkpoint that loads."
-        self.report = self._whole_report(loaded)
+        self.report = self._whole_report(loaded, has_files=has_files)
+        if has_files and loaded.entry.had_temporary_files:
+            self.report.doubts["temporary files"] = "it has copies, but a path in a variable leads to its parent's"
         checkpoint = loaded.entry.checkpoint
         if op.death:
             supervisor.clients.announce([Notice(reasons.recovered(op.death, checkpoint, op.last_cell, self.report))])

@@ -26,6 +26,7 @@ from ...wire.calls import encode_lossy
 from ...wire.checkpoints import RestoreCheckpoint
 from ...wire.ops import Ended, Launch
 from ...wire.service import Assignment, Claim, Status, Totals
+from ...wire.slots import actor_of
 from .allocation import Allocation, Reporter, Reservation
 from .cells import Cells
 from .checkpoints import Checkpoints
@@ -79,6 +80,8 @@ class Supervisor:
         """How many checkpoints are to be saved or restored before the next cell runs."""
         self._between_cells = asyncio.Lock()
         self._handling_snapshot = self._may_crash = self.is_closed = False
+        self.is_actor_named = False
+        """Whether a caller has been told the name of its actor."""
         self.inside = Dispatcher(self.checkpoints)
         """Answers the calls of code that runs in the kernel."""
         self.process: Process | None = None
@@ -156,7 +159,7 @@ class Supervisor:
             reserved=self.allocation.is_reserved,
             pid=process.ready.pid if process else None,
             sandbox=process.ready.sandbox if process else None,
-            actor_name=None if state == State.dead else self._actor,
+            actor_name=None if state == State.dead else actor_of(self._actor),
             scratch=str(self.host.scratch),
             workdir=self.host.files.workdir,
             files_left=self.host.files.left,
@@ -396,7 +399,7 @@ class Supervisor:
         self.host.files.stop()
         self.allocation.reservation.close()
         if self.phase == Phase.ENDING:
-            await self.host.files.finish()
+            await self.host.files.finish(is_closed=self.is_closed)
         self.report()
 
     async def _end(self, event: Ended) -> None:
@@ -438,6 +441,8 @@ class Supervisor:
     def close(self) -> None:
         self.tasks.cancel()
         self._lasting_tasks.cancel()
+        if self.process:
+            self.process.kill()
         self.allocation.reservation.close()
         self.host.stop()
         self.host.close()

@@ -30,6 +30,9 @@ class Slot:
     def fill(self, template):
         pass
 
+    def empty(self):
+        pass
+
 
 class Files:
     """A kernel that has made no file. Its snapshot has the part all the same."""
@@ -52,7 +55,7 @@ class Files:
     async def take_over(self):
         return []
 
-    async def finish(self):
+    async def finish(self, is_closed):
         pass
 
     def stop(self):
@@ -128,6 +131,9 @@ class KernelProcess:
             self.interrupt()
         self.world.loop.call_later(self.world.loop.delay(0.01), self.exit, "its process exited with code 0")
         await asyncio.shield(self.exited)
+
+    def kill(self):
+        self.exit("its process was killed by SIGKILL")
 
     def interrupt(self):
         self._interrupted.set()

@@ -8,6 +8,7 @@ from collections import Counter
 from raykernels import RayKernelsError
 from raykernels.policy.lifecycle import BridgePhase
 from raykernels.wire.session import Channel
+from raykernels.wire.slots import actor_of
 
 from .client import Client
 from .world import World
@@ -28,7 +29,7 @@ class Scenario:
 
     def __init__(self, seed, *, step=None, fault=None):
         self.first, self.second, self.client_count = PAIRS[seed % len(PAIRS)]
-        self.world = World(seed, NODES)
+        self.world = World(seed, NODES, shared_actor=seed % 3 == 2)
         chance = self.chance = self.world.chance
         self.fault, self.step = chance.choice(FAULTS), int(chance.expovariate(1 / 80))
         self.fault, self.step = fault or self.fault, self.step if step is None else step
@@ -74,9 +75,10 @@ class Scenario:
             owner.do(owner.execute(self.chance.choice([0.05, 1])))
             await asyncio.sleep(0.01)
         elif state == "parked":
-            actor = self.world.actors[owner.bridge.link.actor]
-            await self.world.until(lambda: actor.logic.supervisor.idle_since, 5, "it is still busy")
-            await actor.process.spawn(actor.logic.supervisor.park("CPU", cause="the test says so"))
+            actor = self.world.actors[actor_of(owner.bridge.link.actor)]
+            supervisor = actor.logic.spares[owner.bridge.link.actor].supervisor
+            await self.world.until(lambda: supervisor.idle_since, 5, "it is still busy")
+            await actor.process.spawn(supervisor.park("CPU", cause="the test says so"))
         elif state == "hibernated":
             await owner.do(owner.hibernate())
         elif state == "dead":
@@ -142,7 +144,9 @@ class Scenario:
     def _inject(self):
         world, chance, fault = self.world, self.chance, self.fault
         world.note(f"fault: {fault}")
-        claimed = [a for a in world.actors.values() if getattr(a.logic, "supervisor", None)]
+        claimed = [
+            a for a in world.actors.values() if any(s.supervisor for s in getattr(a.logic, "spares", {}).values())
+        ]
         actors = claimed or [actor for name, actor in world.actors.items() if name.startswith("kernel")]
         if fault.startswith("cut"):
             prefix = "client" if fault == "cut a client" else "kernel"
@@ -249,7 +253,7 @@ def leftovers(world, clients):
     kernels = world.kernels
     if kernels is None:
         return {"controller": "starting"}
-    spares = {spare.name for node in kernels.pool._nodes.values() for spare in node.spares}
+    spares = {spare.host.actor.name for node in kernels.pool._nodes.values() for spare in node.spares}
     found = {
         "groups": list(world.groups),
         "processes": [process.ready.pid for process in world.kernel_processes if process.alive],
@@ -264,6 +268,9 @@ def leftovers(world, clients):
         "client tasks": [task for client in clients for task in client.process.tasks if not task.done()],
         "connections": [each.process.name for each in world.transports if each.process.name.startswith("client")],
     }
+    if any("could not be deleted yet" in notice for notice in world.notices):
+        # While nothing can be written, a new controller cannot learn that a dead kernel had been closed.
+        found["checkpoints"] = [each for each in found["checkpoints"] if kernels.entries[each].record.is_closed]
     return {name: value for name, value in found.items() if value}
 
 

@@ -23,6 +23,7 @@ from raykernels.cluster.controller.kernels import Kernels
 from raykernels.cluster.controller.server import Server
 from raykernels.cluster.handles import Handle, Successors
 from raykernels.cluster.kernel import spare
+from raykernels.cluster.kernel.slots import Slots
 from raykernels.cluster.relay import router
 from raykernels.cluster.relay.blobs import Blobs
 from raykernels.cluster.store import Store
@@ -161,22 +162,8 @@ class Backend:
         async def make():
             if name.startswith("template"):
                 return None, Dispatcher(Template()).answer
-            logic = spare.Spare(name, Backend(world), None, on_closed)
+            logic = Slots(Backend(world), None, lambda: True)
             return logic, logic.dispatcher.answer
-
-        def on_closed():
-            """The real actor exits now. This one first shows that closing its supervisor has freed everything."""
-            world.loop.call_later(0.001, check_and_exit)
-
-        def check_and_exit():
-            ours = [task for task in actor.process.tasks if not task.done() and task not in actor.calls]
-            groups = [group.name for group in world.groups.values() if group.owner is actor.process]
-            processes = [
-                each.ready.pid for each in world.kernel_processes if each.actor is actor.process and each.alive
-            ]
-            if ours or groups or processes:
-                world.log.errors.append(f"{name} has closed, and still has {ours} {groups} {processes}")
-            actor.kill()
 
         world = self.world
         await asyncio.sleep(world.loop.delay())
@@ -186,6 +173,9 @@ class Backend:
         if node_id not in world.nodes:
             actor.process.kill()
         return actor
+
+    async def start_idle_worker(self, node_id):
+        pass
 
     def actor_names(self):
         return list(self.world.actors)
@@ -372,6 +362,21 @@ class World:
         def transport(address, keys):
             return Transport(self, keys)
 
+        def forget_and_check(slots, name, forget=Slots._forget):
+            """The actor may serve other kernels, so closing a slot must free all that it had."""
+            supervisor, process = name in slots.spares and slots.spares[name].supervisor, CURRENT.get()
+            forget(slots, name)
+
+            def check():
+                calls = self.actors[process.name].calls
+                tasks = [] if slots.spares else [t for t in process.tasks if not t.done() and t not in calls]
+                groups = [group for group in self.groups if name in group]
+                running = supervisor and supervisor.process and supervisor.process.alive
+                if tasks or groups or running:
+                    self.log.errors.append(f"{name} has closed, and still has {tasks} {groups} {running}")
+
+            self.loop.call_later(0.001, check)
+
         logger, unlink = logging.getLogger("raykernels"), Path.unlink
         patches = [
             mock.patch("time.time", self.loop.time),
@@ -383,6 +388,7 @@ class World:
             mock.patch.object(Path, "unlink", unless_broken(unlink)),
             mock.patch.object(dialling, "CurveTransport", transport),
             mock.patch.multiple(spare, CurveTransport=transport, PrewarmedSlot=kernel.Slot, _store_warning=str),
+            mock.patch.object(Slots, "_forget", forget_and_check),
             mock.patch.object(spare, "Host", lambda assignment, *_: kernel.Host(self, assignment)),
             mock.patch.multiple(exit_watcher, watch=lambda *_: None, release=lambda *_: None),
             mock.patch.object(traffic, "say", self.notices.append),

@@ -110,6 +110,8 @@ async def test_a_kernel_that_is_revived_on_another_node_has_its_last_checkpoint(
     world.disk_error = errno.ENOSPC
     await client.execute()
     await world.until(lambda: "only on its node" in str(world.notices), 30, "it is not told")
+    while (await client.checkpoints())[0].execution_count < 2:  # The notice may be about the first.
+        await asyncio.sleep(0.1)
     kill(world, client, "crash")
     await world.until(lambda: client.bridge.error, 30, "it has not died")
     await asyncio.sleep(5)
