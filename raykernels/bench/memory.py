@@ -44,12 +44,15 @@ def measure(bench: Bench) -> list[Row]:
         bench.notes.append("Memory: left out, for only Linux counts PSS.")
         return []
     rows = _compare(bench, "Memory of an idle kernel", (), "pass", "1.4 or less")
+    rows += _compare(bench, "Memory of an idle kernel, shared_actor", (), "pass", "0.8 or less", shared=True)[:1]
     if bench.has(what := "Memory with pandas and pyplot", "pandas", "matplotlib"):
         rows += _compare(bench, what, PRELOAD, IMPORTS, "under 1")
     return rows
 
 
-def _compare(bench: Bench, what: str, preload: tuple[str, ...], cell: str, target: str) -> list[Row]:
+def _compare(
+    bench: Bench, what: str, preload: tuple[str, ...], cell: str, target: str, *, shared: bool = False
+) -> list[Row]:
     count = 2 * bench.runs
 
     def figures(label: str, begin: start.Begin, *cells: str) -> list[Figure]:
@@ -62,8 +65,9 @@ def _compare(bench: Bench, what: str, preload: tuple[str, ...], cell: str, targe
             return [Figure.of(label, [_mebibytes(client, shares) for client in clients]) for shares in cells]
 
     # One side after the other, so that neither shares pages with the other.
-    ours = start.ours(bench, num_cpus=SLIVER, preload=preload, isolation="process")
-    whole, alone = figures(OURS, ours, *(_OF_OURS.format(count=count, actors=actors) for actors in (1, 0)))
+    ours = start.ours(bench, num_cpus=SLIVER, preload=preload, isolation="process", shared_actor=shared)
+    shares = (1 / count if shared else 1, 0)
+    whole, alone = figures(OURS, ours, *(_OF_OURS.format(count=count, actors=actors) for actors in shares))
     [local] = figures(LOCAL, start.local, _OF_A_LOCAL_ONE)
     return [
         times_as_much(what, "MiB", whole, local, "times as much", target),

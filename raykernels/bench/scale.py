@@ -1,9 +1,8 @@
-"""Many kernels: thirty asked for at once, a hundred alive, and what fifty idle ones cost. It needs 12 GiB."""
+"""What many living kernels cost: a hundred with an actor each, and 300 that share actors. It needs 12 GiB."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import subprocess
 import sys
 import time
@@ -15,14 +14,13 @@ import psutil
 from ..client.discovery import booting, clusters
 from ..client.kernel import Kernel
 from ..cluster.bootstrap.orders import QUIET
-from ..config import Config, Pool
 from ..errors import RayKernelsError
 from ..units import format_size
 from . import start
-from .harness import LOCAL, OURS, SLIVER, Bench, Figure, Row, client_of, run_cell, settle, times_as_much, times_less
+from .harness import OURS, SLIVER, Bench, Figure, Row, client_of, run_cell, settle, times_as_much
 from .latency import CELL
 
-AT_ONCE, FEW, IDLE, MANY = 30, 10, 50, 100
+FEW, IDLE, MANY, SHARING = 10, 50, 100, 300
 MEMORY_EACH = 120 * 2**20
 WATCH_FOR = 10
 _OURS = tuple(f"ray::{name}" for name in ("Controller", "Relay", "Preemptor", "TemplateActor", "KernelActor"))
@@ -49,27 +47,40 @@ def measure(bench: Bench) -> list[Row]:
             f"{MANY} kernels need {format_size(MANY * MEMORY_EACH)} of memory, and {format_size(free)} is free. "
             "Run this on a larger machine."
         )
-    return [_at_once(bench), *_growing(bench)]
+    return [*_shared(bench), *_growing(bench)]
 
 
-def _at_once(bench: Bench) -> Row:
-    def all_answer(begin: start.Begin) -> float:
-        def one(stack: contextlib.ExitStack) -> None:
-            start.answer(begin, stack, CELL)
+def _shared(bench: Bench) -> list[Row]:
+    alive: list[Kernel] = []
 
-        clusters.up(clusters.find(bench.cluster), None)  # returns when the pool is full
-        settle(30)
-        with contextlib.ExitStack() as stack, ThreadPoolExecutor(AT_ONCE) as threads:
-            stacks = [stack.enter_context(contextlib.ExitStack()) for _ in range(AT_ONCE)]
-            began = time.perf_counter()
-            list(threads.map(one, stacks))
-            return time.perf_counter() - began
+    def round_trip(count: int) -> Figure:
+        while len(alive) < count:
+            bench.progress("Starting kernels that share actors", len(alive), count)
+            alive.append(bench.start(num_cpus=SLIVER / 2, shared_actor=True))
+        alive[0].execute(CELL)
+        settle()
+        with client_of(alive[0].connection_file) as client:
+            label = f"{count} alive"
+            return bench.interleave("Round trips", {label: lambda: run_cell(client, CELL)}, 50 * bench.runs)[label]
 
-    what, ways = f"{AT_ONCE} kernels at once", {OURS: start.ours(bench, num_cpus=SLIVER), LOCAL: start.local}
-    with bench.configured(Config(pool=Pool(spares=AT_ONCE))):
-        trials = {label: functools.partial(all_answer, begin) for label, begin in ways.items()}
-        found = bench.interleave(what, trials, bench.runs // 3 + 1)
-    return times_less(what, "s", found[OURS], found[LOCAL], target="5 or more")
+    def idle_cpu() -> float:
+        began, before = time.monotonic(), _seconds(ours)
+        time.sleep(WATCH_FOR)
+        return 100 * (_seconds(ours) - before) / (time.monotonic() - began)
+
+    try:
+        few, many = round_trip(FEW), round_trip(SHARING)
+        time.sleep(WATCH_FOR)  # a kernel is watched more closely for its first idle seconds
+        ours = _ours(_head(alive[0].info().pid))[1]
+        cpu = bench.interleave("Idle CPU", {OURS: idle_cpu}, bench.runs // 2 + 1)[OURS]
+    finally:
+        with ThreadPoolExecutor(8) as threads:
+            list(threads.map(Kernel.close, alive))
+    what, core = f"{SHARING} kernels, shared_actor", Figure.of("a core", [100])
+    return [
+        times_as_much(f"Round trip with {what}", "ms", many, few, target="1.2 or less"),
+        times_as_much(f"Idle CPU with {what}", "% of a core", cpu, core, "of it", "0.1 or less"),
+    ]
 
 
 def _growing(bench: Bench) -> list[Row]:
@@ -133,10 +144,15 @@ def _head(kernel_pid: int | None) -> psutil.Process:
     return line[line.index(psutil.Process()) - 1]
 
 
+def _ours(head: psutil.Process) -> tuple[list[psutil.Process], list[int]]:
+    """Return our actors, and the pids of those and of all below them."""
+    actors = [process for process in head.children(recursive=True) if "".join(process.cmdline()[:1]).startswith(_OURS)]
+    return actors, [process.pid for actor in actors for process in (actor, *actor.children(recursive=True))]
+
+
 def _cpu(bench: Bench, head: psutil.Process, bare_pids: list[int]) -> Row:
     """Compare idle CPU use over the same seconds, since Ray's workers drift by more than the difference."""
-    actors = [process for process in head.children(recursive=True) if "".join(process.cmdline()[:1]).startswith(_OURS)]
-    ours = [process.pid for actor in actors for process in (actor, *actor.children(recursive=True))]
+    actors, ours = _ours(head)
     samples = []
     for run in range(bench.runs):
         bench.progress("Idle CPU", run, bench.runs)

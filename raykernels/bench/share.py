@@ -231,7 +231,7 @@ def _throughput(bench: Bench, batch: Batch) -> list[Row]:
     return [
         Row(what, "tasks/s", ours, alone, 100 * ours.median / alone.median, "% of it", target)
         for what, ours, target in [
-            ("Batch beside notebooks", parking, "80 or more"),
+            ("Batch beside notebooks", parking, "88 or more"),
             ("Batch beside notebooks that never park", fixed, ""),
         ]
     ]

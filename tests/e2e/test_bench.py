@@ -88,7 +88,8 @@ def test_starts_leave_a_users_config_alone(bench, monkeypatch):
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts PSS")
 def test_memory_includes_the_actor(bench, monkeypatch):
     monkeypatch.setattr(bench, "has", lambda *_: False)
-    whole, alone = memory.measure(bench)
+    whole, alone, shared = memory.measure(bench)
+    assert alone.ours.median < shared.ours.median < whole.ours.median
     assert whole.ours.median > alone.ours.median + 20 > 25
     assert whole.baseline.median > 10
 
