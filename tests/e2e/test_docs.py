@@ -10,6 +10,7 @@ from raykernels import config
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+RUNS = "import (ray, )?raykernels\n\n|import asyncio\nfrom raykernels"
 
 
 def blocks(language):
@@ -20,9 +21,7 @@ def blocks(language):
     ]
 
 
-@pytest.mark.parametrize(
-    "code", [block for block in blocks("python") if re.match("import (ray, )?raykernels\n\n", block.values[0])]
-)
+@pytest.mark.parametrize("code", [block for block in blocks("python") if re.match(RUNS, block.values[0])])
 def test_an_example_runs(cluster, code, tmp_path):
     if "ray.init" in code:  # which this process must never call
         python(code, cwd=tmp_path, env={"RAY_ADDRESS": cluster.address})
