@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import compat  # noqa: F401
 
-__version__ = "0.1.1"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from .client.api import get, list_kernels, start

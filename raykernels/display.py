@@ -14,8 +14,8 @@ from .tables import box_html, table_html, table_text
 from .units import format_duration, format_size
 
 _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
-_LISTING = ("Name", "Namespace", "Owner", "State", "Profile", "Notebook", "Node", "Grant", "Use", "Idle", "Age")
-_ONLY_IF_ANY = ("Profile", "Notebook", "Reason")
+_LISTING = ("Name", "Namespace", "Owner", "State", "Profile", "Notebook", "Run", "Node", "Grant", "Use", "Idle", "Age")
+_ONLY_IF_ANY = ("Profile", "Notebook", "Run", "Reason")
 _CHECKPOINTS = ("Id", "Name", "After cell", "Age", "Size", "Without")
 _MOST_TEXT = 20_000
 

@@ -155,6 +155,8 @@ class KernelInfo(Struct, frozen=True, kw_only=True):
     """Whether it checkpoints by itself."""
     notebook: str | None = None
     """The path of the notebook that it was started for, as Jupyter gave it."""
+    run: tuple[int, int] | None = None
+    """For `run --no-wait`, until its result is fetched: how many cells have finished, and how many there are."""
 
     def _repr_html_(self) -> str:
         return table_html(f"Kernel {self.name}", (), facts_of(self).items())
@@ -250,6 +252,7 @@ def facts_of(info: KernelInfo) -> dict[str, object]:
         "Owner": info.owner or "detached",
         "Profile": info.profile,
         "Notebook": getattr(info, "notebook", None),
+        "Run": "{} of {} cells".format(*run) if (run := getattr(info, "run", None)) else None,
         "Node": _node(info),
         "Grant": _grant(info),
         "Use": _use(info),

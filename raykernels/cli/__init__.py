@@ -13,7 +13,7 @@ from ..errors import RayKernelsError
 _MODULES = {
     "service": ["up", "down", "config", "drain"],
     "reports": ["usage", "audit"],
-    "notebooks": ["install", "launch", "run", "lab"],
+    "notebooks": ["install", "launch", "run", "result", "lab"],
     "kernels": ["start", "ls", "exec", "stop", "hibernate", "resize", "attach", "logs", "explain"],
     "checkpoints": ["checkpoint", "restore"],
     "transfer": ["cp", "forward"],
@@ -21,6 +21,15 @@ _MODULES = {
     "users": ["token", "login", "gateway"],
 }
 _MODULE_OF = {command: module for module, commands in _MODULES.items() for command in commands}
+TASKS = {
+    "Work in notebooks": ["lab", "install", "run", "result"],
+    "Start and use kernels": ["start", "ls", "exec", "attach", "logs", "explain", "resize", "hibernate", "stop"],
+    "Save and go back": ["checkpoint", "restore"],
+    "Reach files and ports": ["cp", "forward"],
+    "Connect to a cluster": ["login", "doctor"],
+    "Operate the service": ["up", "down", "config", "drain", "token", "gateway", "usage", "audit"],
+    "Used by Jupyter": ["launch"],
+}
 _SUGGESTIONS = {"list": "ls", "ps": "ls", "status": "ls", "kill": "stop", "rm": "stop", "close": "stop"}
 PLUGINS = "raykernels.commands"
 """The entry-point group through which a plugin adds a command."""
@@ -43,6 +52,12 @@ class Commands(click.Group):
         if cmd_name in _SUGGESTIONS and not ctx.resilient_parsing:
             ctx.fail(f"No such command {cmd_name!r}. Did you mean {_SUGGESTIONS[cmd_name]!r}?")
         return plugin.load() if (plugin := _plugins().get(cmd_name)) else None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for task, names in {**TASKS, "Plugins": list(_plugins())}.items():
+            if rows := [(name, self.get_command(ctx, name).get_short_help_str(formatter.width - 16)) for name in names]:
+                with formatter.section(task):
+                    formatter.write_dl([(name.ljust(10), text) for name, text in rows])
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

@@ -25,7 +25,7 @@ from ..model import State
 from ..sync.notices import unfetched
 from ..units import format_resources
 from ..wire import ops
-from ..wire.history import Outputs
+from ..wire.outputs import Outputs
 from .common import cluster_option, json_option, namespace_option, print_json
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -15,7 +16,8 @@ import click
 
 from ..errors import InvalidRequest, RayKernelsError
 from ..jupyter import options
-from .common import json_option, print_json
+from ..units import format_names
+from .common import cluster_option, json_option, namespace_option, print_json
 
 _IPYKERNELS_FLAGS = (
     *("debug", "log-level", "matplotlib", "pylab", "gui", "ext", "extra-extension", "colors", "autocall"),
@@ -77,20 +79,78 @@ def launch(connection_file: str, others: tuple[str, ...], **values: Any) -> None
 @click.command()
 @click.argument("notebook", type=Path)
 @click.option("--output", "-o", type=Path, metavar="FILE", help="Save the notebook here, with its outputs.")
+@click.option("--parameter", "-p", "parameters", nargs=2, multiple=True, metavar="NAME VALUE", help="As papermill's.")
 @click.option("--allow-errors", is_flag=True, help="Go on after a cell fails.")
+@click.option("--no-wait", is_flag=True, help="Leave it running. `raykernels result` fetches it.")
 @options.start_options
 @json_option
-def run(notebook: Path, output: Path | None, allow_errors: bool, as_json: bool, **values: Any) -> None:
+def run(
+    notebook: Path,
+    output: Path | None,
+    parameters: tuple[tuple[str, str], ...],
+    allow_errors: bool,
+    no_wait: bool,
+    as_json: bool,
+    **values: Any,
+) -> None:
     """Run a notebook on a Ray kernel, in the notebook's folder."""
     _require_module("nbclient")
-    from ..jupyter import runner
+    from ..jupyter import notebooks, runner, unattended
+
+    def echo(text: str) -> None:
+        if not as_json:
+            click.echo(text, nl=False)
 
     arguments = options.to_arguments(values)
-    ran = runner.run(notebook, arguments, output, allow_errors, None if as_json else click.echo)
+    prepared = notebooks.prepare(notebook, parameters, values["kernel_name"])
+    notebooks.check_output(output)
+    if parameters and not any(notebooks.has_tag(cell, "parameters") for cell in prepared.cells):
+        click.echo(f"No cell of {notebook} is tagged `parameters`, so they are set before its first cell.", err=True)
+    if no_wait:
+        info = unattended.hand_over(notebook, prepared, arguments, output, allow_errors)
+        where = "".join(f" --{key} {shlex.quote(values[key])}" for key in ("namespace", "cluster") if values[key])
+        echo(f"{notebook} is running on {info.host}. Fetch it with `raykernels result {info.name}{where} --wait`.\n")
+        return print_json(info) if as_json else None
+    ran = runner.run(notebook, prepared, arguments, output, allow_errors, echo)
     if as_json:
         print_json(ran)
     if ran.error:
         raise RayKernelsError(ran.error)
+
+
+@click.command()
+@click.argument("name")
+@click.option("--output", "-o", type=Path, metavar="FILE", help="Save the notebook here.  [default: beside its source]")
+@click.option("--wait", is_flag=True, help="First wait until it has ended.")
+@namespace_option
+@cluster_option
+@json_option
+def result(
+    name: str, output: Path | None, wait: bool, namespace: str | None, cluster: str | None, as_json: bool
+) -> None:
+    """Fetch the notebook of `run --no-wait`, as far as it has run, and the files that it has written."""
+    _require_module("nbclient")
+    from ..client import api
+    from ..client.discovery import clusters
+    from ..jupyter import notebooks, unattended
+
+    notebooks.check_output(output)
+    endpoint = clusters.find(cluster)
+    info = api.look_up(endpoint, name, namespace, dead=True)
+    if wait:
+        info = unattended.wait(endpoint, info, lambda text: click.echo(text, err=True))
+    fetched = unattended.fetch(endpoint, info, output)
+    if as_json:
+        print_json(fetched)
+    else:
+        state = "has ended" if fetched.has_ended else "is still running"
+        click.echo(f"{info.name} {state}, after {fetched.done} of {fetched.cells} cells. Saved {fetched.notebook}.")
+        if fetched.files:
+            click.echo(f"Fetched {format_names(fetched.files, 5)} into {fetched.folder}.")
+        for note in fetched.notes:
+            click.echo(note, err=True)
+    if fetched.error:
+        raise RayKernelsError(fetched.error)
 
 
 @click.command(context_settings={"ignore_unknown_options": True})

@@ -5,15 +5,14 @@ from __future__ import annotations
 import asyncio
 import sys
 import time
-from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 from ..errors import ExecutionTimeout, KernelDied
 from ..model import State
-from ..units import format_duration, format_size
+from ..units import format_duration
 from ..wire import jupyter
-from ..wire.history import Outputs
+from ..wire.outputs import CappedOutputs
 from ..wire.session import Channel
 from . import loop
 from .bridge.bridge import Bridge
@@ -23,65 +22,6 @@ from .waiting import Waiter
 STOP_WITHIN = 3
 """How long an interrupted cell is given to end, before the timeout is raised regardless."""
 OnOutput = Callable[[dict[str, Any]], object]
-
-
-class CappedOutputs:
-    """A cell's outputs, of which the first and the last half of `most` characters are kept. Its error always is."""
-
-    def __init__(self, most: int | None) -> None:
-        self._first = Outputs()
-        self._half = self._room = None if most is None else most // 2
-        self._last: deque[tuple[str, dict[str, Any], int]] = deque()
-        self._last_size = 0
-        self.cut = 0
-
-    def add(self, msg_type: str, content: dict[str, Any]) -> dict[str, Any] | None:
-        """Return the whole output that this message stands for, if any."""
-        if self._room is None:
-            return self._first.add(msg_type, content)
-        output = Outputs().add(msg_type, content)
-        if msg_type == "stream" and self._room > 0:
-            text, room = content["text"], self._room
-            self._first.add(msg_type, {**content, "text": text[:room]})
-            self._room -= len(text[:room])
-            if text[room:]:
-                self._add_last(msg_type, {**content, "text": text[room:]})
-        elif output or msg_type == "clear_output":
-            if self._last or self.cut or _size(msg_type, content) > self._room:
-                self._room = 0
-                self._add_last(msg_type, content)
-            else:
-                self._room -= _size(msg_type, content)
-                self._first.add(msg_type, content)
-        return output
-
-    def _add_last(self, msg_type: str, content: dict[str, Any]) -> None:
-        assert self._half is not None
-        if (size := _size(msg_type, content)) > self._half and msg_type != "stream":
-            self.cut += size
-            return
-        self._last.append((msg_type, content, size))
-        self._last_size += size
-        while (excess := self._last_size - self._half) > 0:
-            kind, oldest, size = self._last.popleft()
-            if kind == "stream" and size > excess:
-                self._last.appendleft((kind, {**oldest, "text": oldest["text"][excess:]}, size - excess))
-                size = excess
-            self._last_size -= size
-            self.cut += size
-
-    def result(self) -> list[dict[str, Any]]:
-        note = {"name": "stderr", "text": f"\n[raykernels] {format_size(self.cut)} of output was cut here.\n"}
-        for msg_type, content, _ in [*([("stream", note, 0)] if self.cut else []), *self._last]:
-            self._first.add(msg_type, content)
-        return self._first.result()
-
-
-def _size(msg_type: str, content: dict[str, Any]) -> int:
-    """An error counts as nothing, so that it is kept. Every other message counts, so that their number is bounded."""
-    if msg_type == "stream":
-        return len(content["text"])
-    return 0 if msg_type == "error" else 1 + sum(len(str(value)) for value in content.get("data", {}).values())
 
 
 class Execution:

@@ -70,6 +70,12 @@ class Backend:
         ]
         return nodes, autoscaler.node_types()
 
+    def dashboard(self) -> str | None:
+        """The URL of Ray's dashboard, as the head knows it. This blocks."""
+        from .private import store
+
+        return f"http://{address}" if (address := store.dashboard_address()) else None
+
     def drain_node(self, node_id: str, ends: float) -> None:
         """Have Ray schedule nothing more on a node, which then leaves once it is empty. This blocks."""
         if refusal := drain.drain(node_id, "An operator ran `raykernels drain`.", ends):

@@ -21,7 +21,7 @@ from ..wire.users import Credential
 
 log = logging.getLogger(__name__)
 KEEP_PACKAGES = 30 * 86400
-_BLOB = re.compile(r"(packages|snapshots|forks|history|checkpoints|checkpoints/\w{1,32})/\w[\w.+!-]{0,200}", re.A)
+_BLOB = re.compile(r"(packages|snapshots|forks|history|runs|checkpoints|checkpoints/\w{1,32})/\w[\w.+!-]{0,200}", re.A)
 _UPLOAD = re.compile(r"(kernel-\w{1,32}\.)?[A-Za-z0-9]{1,64}", re.A)
 
 
@@ -120,7 +120,7 @@ class Store:
             with open(os.open(draft, os.O_WRONLY | (0 if offset else os.O_CREAT), 0o600), "wb") as file:
                 file.seek(offset)
                 file.write(data)
-                if last and name.startswith(("snapshots/", "checkpoints/")):
+                if last and name.startswith(("snapshots/", "checkpoints/", "runs/")):
                     file.flush()
                     os.fsync(file.fileno())
             if last:

@@ -93,6 +93,7 @@ def write(folder: Path, spec: Mapping[str, Any]) -> None:
     if spec["language"] == "python":
         for logo in (files("ipykernel") / "resources").iterdir():
             (folder / logo.name).write_bytes(logo.read_bytes())
+    (folder / "logo-svg.svg").write_bytes((files(__package__) / "logo.svg").read_bytes())
     if spec["env"] or any("env_vars" in argument for argument in spec["argv"]):
         file.chmod(0o600)
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import os
 import signal
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, TypeVar, cast
 
 import zmq
@@ -13,8 +14,10 @@ from jupyter_client.connect import KernelConnectionInfo, port_names
 from jupyter_client.provisioning.provisioner_base import KernelProvisionerBase
 
 from ..client import loop
+from ..client.arguments import Plan
+from ..errors import AccessDenied, Infeasible, InvalidRequest, QuotaExceeded
 from ..net.tasks import within
-from . import options, session
+from . import options, remembered, session
 from .session import Session
 
 R = TypeVar("R")
@@ -25,7 +28,7 @@ async def _on_loop(work: Coroutine[Any, Any, R]) -> R:
 
 
 class RayProvisioner(KernelProvisionerBase):
-    _session: Session | None = None
+    session: Session | None = None
     _launched = False
     _arguments: Sequence[str] = ()
 
@@ -48,47 +51,74 @@ class RayProvisioner(KernelProvisionerBase):
         # `env` is the server's whole environment. Only what the kernelspec names may leave this machine.
         environ, values = kwargs["env"], options.parse_launch(cmd)
         named = {name: environ[name] for name in self.kernel_spec.env}
-        if self._session:
-            await _on_loop(self._session.renew(values, environ, named))
-            await _on_loop(self._session.restart())
+        if self.session:
+            await _on_loop(self.session.renew(values, environ, named))
+            await _on_loop(self.session.restart())
         else:
             cwd = str(kwargs.get("cwd") or os.getcwd())
             file = self.parent.connection_file or f"kernel-{self.kernel_id}.json"  # type: ignore[union-attr]
-            plan = await asyncio.to_thread(session.plan, values, environ, cwd, file, self._arguments, named)
-            self._session = await _on_loop(self._begin(plan, self.parent.get_connection_info()))  # type: ignore[union-attr]
-            self.connection_info = cast(KernelConnectionInfo, self._session.connection)
+            plan = functools.partial(session.plan, values, environ, cwd, file, self._arguments, named)
+            self.session = await self._begin_as_remembered(plan, environ.get("JPY_SESSION_NAME", ""))
+            self.connection_info = cast(KernelConnectionInfo, self.session.connection)
         for name in port_names:
-            setattr(self.parent, name, self._session.connection[name])
+            setattr(self.parent, name, self.session.connection[name])
         self.parent.write_connection_file(jupyter_session=kwargs["env"].get("JPY_SESSION_NAME", ""))  # type: ignore[union-attr]
         self._launched = True
         return self.connection_info
 
-    @staticmethod
-    async def _begin(plan: Any, connection: KernelConnectionInfo) -> Session:
-        started = Session(plan, connection)
-        await started.begin()
-        return started
+    @property
+    def spec_name(self) -> str:
+        return os.path.basename(self.kernel_spec.resource_dir)
+
+    async def _begin_as_remembered(self, plan: Callable[..., Plan], notebook: str) -> Session:
+        known = remembered.load(notebook, self.spec_name)
+        size = await asyncio.to_thread(remembered.agreed_size, notebook, known) if known.size else None
+        try:
+            return await self._begin(await asyncio.to_thread(plan, size=size, left_running=known.kernel))
+        except (Infeasible, QuotaExceeded, AccessDenied, InvalidRequest) as error:
+            if not size:
+                raise
+            notice = f"The kernel has its usual size, and not the one that this notebook remembers. {error}"
+            return await self._begin(await asyncio.to_thread(plan), notice)
+
+    async def _begin(self, plan: Plan, notice: str | None = None) -> Session:
+        async def begin() -> Session:
+            def remember() -> None:
+                remembered.update(started.notebook, kernelspec, kernel=started.bridge.info.id)
+
+            started = Session(plan, connection)
+            started.bridge.on_detached = remember
+            if notice:
+                started.bridge.notice(notice)
+            await started.begin()
+            if not started.bridge.owned:
+                remember()
+            return started
+
+        kernelspec = self.spec_name
+        connection = self.parent.get_connection_info()  # type: ignore[union-attr]
+        return await _on_loop(begin())
 
     async def poll(self) -> int | None:
-        return None if self._session and not self._session.stopped.is_set() else 0
+        return None if self.session and not self.session.stopped.is_set() else 0
 
     async def wait(self) -> int | None:
-        if self._session:
-            await _on_loop(self._session.stopped.wait())
+        if self.session:
+            await _on_loop(self.session.stopped.wait())
         self._launched = False
         return 0
 
     async def shutdown_requested(self, restart: bool = False) -> None:
         """The request is on its way to the bridge. Waiting for it here saves Jupyter's polling."""
-        if self._session:
-            await _on_loop(within(1, self._session.stopped))
+        if self.session:
+            await _on_loop(within(1, self.session.stopped))
         await self.kill()
 
     async def send_signal(self, signum: int) -> None:
         if signum != signal.SIGINT:
             await self.kill()
-        elif self._session:
-            bridge = self._session.bridge
+        elif self.session:
+            bridge = self.session.bridge
             loop.get().call_soon_threadsafe(lambda: bridge.interrupt(may_be_shutdown=True))
 
     async def kill(self, restart: bool = False) -> None:
@@ -96,14 +126,14 @@ class RayProvisioner(KernelProvisionerBase):
         async def stop(held: Session) -> None:
             held.stopped.set()
 
-        if self._session:
-            await _on_loop(stop(self._session))
+        if self.session:
+            await _on_loop(stop(self.session))
 
     async def terminate(self, restart: bool = False) -> None:
         await self.kill()
 
     async def cleanup(self, restart: bool = False) -> None:
         self._launched = False
-        if self._session and not restart:
-            ending, self._session = self._session, None
+        if self.session and not restart:
+            ending, self.session = self.session, None
             await _on_loop(ending.close())

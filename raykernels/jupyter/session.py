@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from .. import logs
 from ..client import api, arguments
 from ..client.arguments import Plan
@@ -16,6 +18,7 @@ from ..client.discovery import clusters
 from ..errors import InvalidRequest, KernelNotFound, RayKernelsError
 from ..sync.project import AUTO
 from . import kernelspec, options
+from .remembered import Size
 
 
 def plan(
@@ -25,9 +28,18 @@ def plan(
     connection_file: str,
     kernel_arguments: Sequence[str] = (),
     extra_env: Mapping[str, str] = {},
+    *,
+    size: Size | None = None,
+    left_running: str | None = None,
 ) -> Plan:
-    """Decide which kernel to start or attach to. A detached one with a name is attached to if it lives. This blocks."""
+    """Decide which kernel to start or attach to. A detached one with a name is attached to if it lives. This blocks.
+
+    `size` takes the place of the kernelspec's. `left_running` is the id of a kernel that this notebook has detached.
+    """
     given = {"workdir": ".", **options.to_arguments(values, environ)}
+    if size:
+        given = {key: value for key, value in given.items() if key not in ("num_cpus", "num_gpus", "memory")}
+        given |= {"resources": {**given.get("resources", {}), **size.resources}, "profile": size.profile}
     given["env"] = variables(values, environ, extra_env)
     given["workdir"] = Path(cwd, Path(given["workdir"]).expanduser())
     if given.get("project", AUTO) != AUTO:
@@ -38,9 +50,11 @@ def plan(
     fresh = fresh._replace(
         setup=fresh.setup._replace(arguments=tuple(kernel_arguments), connection_name=name, environ=environ)
     )
-    if given.get("detached") and "name" in given:
+    if existing := fresh.info.name if given.get("detached") and "name" in given else left_running:
         with contextlib.suppress(KernelNotFound):
-            return fresh._replace(info=api.look_up(endpoint, fresh.info.name, fresh.info.namespace))
+            info = api.look_up(endpoint, existing, fresh.info.namespace)
+            assert fresh.request
+            return fresh._replace(info=info, request=replace(fresh.request, name=info.name, detached=True))
     return fresh
 
 
@@ -60,8 +74,23 @@ class Session:
         self.stopped = asyncio.Event()
         """Set when Jupyter should see the kernel as stopped: it asked for that, or the kernel died."""
         self.restart_wanted = False
-        self.bridge.on_death = self.stopped.set
+        self.shared_with: str | None = None
+        """The notebook that the kernel was started for, if that is another one."""
+        self.watchers = 0
+        """How many front ends show the kernel's state themselves."""
+        self.bridge.on_death = self._on_death
         self.bridge.on_shutdown = self._on_shutdown
+
+    @property
+    def notebook(self) -> str:
+        return self.bridge.launches.setup.env.get("JPY_SESSION_NAME", "")
+
+    def _on_death(self) -> None:
+        """Jupyter restarts a kernel that it sees stop, and shows a dialog that would cover a watcher's better one."""
+        if self.watchers:
+            self.bridge.start_on_demand = True
+        else:
+            self.stopped.set()
 
     def _on_shutdown(self, restart: bool) -> None:
         self.restart_wanted = restart
@@ -69,7 +98,13 @@ class Session:
 
     async def begin(self) -> None:
         """Start the kernel. This raises what goes wrong at once. A later error is shown under the user's cells."""
-        bridge = self.bridge
+        bridge, other = self.bridge, self.bridge.info.notebook
+        self.shared_with = other if other and self.notebook and other != self.notebook[-500:] else None
+        if self.shared_with:
+            bridge.notice(
+                f"This notebook shares the kernel {bridge.info.name!r} with {self.shared_with}. They have the same "
+                "variables and working folder, and an interrupt or a restart affects both."
+            )
         try:
             await bridge.briefly(
                 bridge.begin_attach() if bridge.info.created else bridge.begin_start(), until_placed=True

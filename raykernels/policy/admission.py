@@ -14,6 +14,7 @@ from ..model import ISOLATED, Isolation, Request, Resources, check_name, parse_r
 from ..units import format_amount, format_resources
 
 EPSILON = 1e-6
+_OF_SIZE = ("description", "resources", "max", "label_selector", "idle_timeout")
 _TERM = re.compile(r"(!?)(?:in\((.*)\)|(.*))", re.S)
 _LABEL = r"(?:[A-Za-z0-9](?:[\w.-]{0,61}[A-Za-z0-9])?)"
 
@@ -68,6 +69,33 @@ def resized(request: Request, changes: Resources, selector: dict[str, str] | Non
     selector = request.label_selector if selector is None else selector
     check_selector(selector)
     return replace(request, resources=resources, label_selector=selector)
+
+
+def obstacle_to_profile(request: Request, name: str | None, config: Config) -> str | None:
+    """Say why a running kernel cannot change to another profile. It can if the two differ only in size and place."""
+    old, new = profile_of(request, config), profile_of(replace(request, profile=name), config)
+    others = [key for key in old.__struct_fields__ if key not in _OF_SIZE and getattr(old, key) != getattr(new, key)]
+    if others or ISOLATED in {**old.resources, **new.resources}:
+        return f"it differs in {', '.join(others) or 'isolation'}, which needs a new kernel"
+    return None
+
+
+def with_profile(request: Request, name: str | None, config: Config) -> Request:
+    """Return a running kernel's request under another profile, with that profile's resources and labels."""
+    if obstacle := obstacle_to_profile(request, name, config):
+        raise InvalidRequest(f"The kernel cannot change to that profile: {obstacle}. Start one with it.")
+    old, new = profile_of(request, config), profile_of(replace(request, profile=name), config)
+    own_labels = {key: term for key, term in request.label_selector.items() if old.label_selector.get(key) != term}
+    idle_timeout = (
+        new.idle_timeout if request.grant or request.idle_timeout == old.idle_timeout else request.idle_timeout
+    )
+    return replace(
+        request,
+        profile=name,
+        resources={"CPU": 1.0, **new.resources},
+        label_selector={**new.label_selector, **own_labels},
+        idle_timeout=idle_timeout,
+    )
 
 
 def profile_of(request: Request, config: Config) -> Profile:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter, defaultdict
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -15,6 +17,13 @@ from .admission import EPSILON
 
 MAX_DEAD = 500
 MAX_STORY = 200
+
+
+def size_of(request: Request) -> dict[str, Any]:
+    """The fields of a request that a resize may change."""
+    return {
+        name: getattr(request, name) for name in ("resources", "label_selector", "profile", "idle_timeout", "grant")
+    }
 
 
 class Record(Struct, kw_only=True, rename={"incarnation": "life"}):
@@ -73,7 +82,7 @@ class Record(Struct, kw_only=True, rename={"incarnation": "life"}):
     def wake(self, new: Request, notice: str | None) -> None:
         """Note that the kernel has arrived at a new actor, with the size and the labels of `new`."""
         grant = new.grant or self.request.grant
-        self.request = replace(self.request, resources=new.resources, label_selector=new.label_selector, grant=grant)
+        self.request = replace(self.request, **{**size_of(new), "grant": grant})
         self.notice = notice
         self.behind = []
         self.lost = None
@@ -151,11 +160,15 @@ class Registry:
         del self.living[record.info.namespace, record.info.name]
         record.die(reason, now)
         self._dead[record.id] = record
-        forgotten = []
-        while len(self._dead) > MAX_DEAD:
-            forgotten.append(self._dead.pop(next(iter(self._dead))))
-            del self.records[forgotten[-1].id]
+        fetched = (dead for dead in self._dead.values() if not dead.info.run and dead is not record)
+        forgotten = list(itertools.islice(fetched, max(0, len(self._dead) - MAX_DEAD)))
+        for dead in forgotten:
+            self.forget(dead)
         return forgotten
+
+    def unfetched(self) -> list[Record]:
+        """The dead kernels that are kept until the results of their notebooks have been fetched."""
+        return [record for record in self._dead.values() if record.info.run]
 
     def forget(self, record: Record) -> None:
         """Forget a dead kernel."""

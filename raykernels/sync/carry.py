@@ -115,7 +115,7 @@ class Carrier:
         since the kernel opens them again before its client can send them.
         """
         made = [] if only_temporary else self._made_in_scratch(held)
-        entries = sorted([*made, *_walk(Folder(tmp), "tmp", "")], key=lambda entry: entry.size)
+        entries = sorted([*made, *walk(Folder(tmp), "tmp", "")], key=lambda entry: entry.size)
         packed: list[Entry] = []
         shared: list[Entry] = []
         left: list[Entry] = []
@@ -204,8 +204,8 @@ class Carrier:
             folder = Folder(self._scratch, str(root.relative_to(self._scratch)))
         else:
             folder = Folder(root)
-        walk = itertools.chain(_walk(folder, "scratch", "", made, skipped), _walk(Folder(tmp), "tmp", ""))
-        entries = list(itertools.islice(walk, MAX_FILES + 1))
+        both = itertools.chain(walk(folder, "scratch", "", made, skipped), walk(Folder(tmp), "tmp", ""))
+        entries = list(itertools.islice(both, MAX_FILES + 1))
         if len(entries) > MAX_FILES or sum(entry.size for entry in entries) > max_size:
             limit = f"a fork's copy may hold {format_size(max_size)} and {MAX_FILES:,} files"
             raise StateLoss("", {f"the files in {root}": f"they are too many or too large: {limit}"})
@@ -217,7 +217,7 @@ class Carrier:
         """Unpack a parent's files as this kernel's own, and return those that failed. None is shared with it."""
         (folder := Folder(self._scratch, str(root.relative_to(self._scratch)))).make()
         skipped = Carrier(root, self._files, folder).unpack(archive, tmp, is_copy=True).skipped
-        for entry in _walk(folder, "scratch", ""):  # so that only what the fork writes is kept when it ends
+        for entry in walk(folder, "scratch", ""):  # so that only what the fork writes is kept when it ends
             if stamp := folder.look(entry.path):
                 self._files.agreed[entry.path] = stamp
         return skipped
@@ -262,7 +262,7 @@ class Carrier:
 
     def _made_in_scratch(self, held: Collection[str]) -> Iterator[Entry]:
         is_new = self._newness()
-        yield from _walk(Folder(self._scratch), "scratch", "", is_new, without=_NOT_THE_KERNELS)
+        yield from walk(Folder(self._scratch), "scratch", "", is_new, without=_NOT_THE_KERNELS)
         if mirror := self._mirror():
             # With no client to send the project to the next node, all of it has to move.
             yield from self._made_in_mirror(mirror, everything=not self._files.watched, held=held)
@@ -278,7 +278,7 @@ class Carrier:
             return is_new(path, stamp, changed) and agreed.get(path.removeprefix(prefix)) != stamp
 
         # The folder above the mirror has what the kernel wrote to `../`.
-        return _walk(Folder(self._scratch), "scratch", str(root.parent), is_made)
+        return walk(Folder(self._scratch), "scratch", str(root.parent), is_made)
 
     def _newness(self) -> Callable[[str, Stamp, int], bool]:
         moved = {entry.path for entry in self._history}
@@ -306,7 +306,7 @@ def _always(path: str, stamp: Stamp, changed: int) -> bool:
     return True
 
 
-def _walk(
+def walk(
     folder: Folder,
     area: Area,
     top: str,

@@ -14,6 +14,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
+from msgspec import Struct
+
 from .. import paths
 from ..errors import KernelDied, RayKernelsError
 from ..net.rpc import Remote
@@ -25,7 +27,7 @@ from . import rules as sync
 from .folder import Folder
 from .index import Index
 from .ledger import Ledger
-from .left_out import LeftOut, explain
+from .left_out import LeftOut, explain, why
 from .mentions import named_paths
 from .notices import LEFT_OUT, Notices
 from .project import Project
@@ -43,9 +45,19 @@ CLOSE_STALL, CLOSE_MOST = 5.0, 30.0
 SHARE = 0.25
 RETRY = 10.0
 _SLOW = 2.0
+_LISTED = 50
 
 
 Report = Callable[[str], None]
+
+
+class Status(Struct, frozen=True):
+    """The first few paths that are on their way, and that are on one side only with the reason, and their numbers."""
+
+    syncing: list[str]
+    syncing_count: int
+    left_out: dict[str, str]
+    left_out_count: int
 
 
 class Mirror:
@@ -61,7 +73,7 @@ class Mirror:
         self._remote, self._project = remote, project
         self._limits, self._notices = limits, notices
         folder = Folder(project.root)
-        policy = Policy(limits, SHARE, withheld=_within(paths.home(), project.root))
+        policy = Policy(limits, SHARE, withheld=withheld_in(project.root))
         self._index = Index(folder, policy, Scope(project.within).naming(named))
         self._here, self._there = Side(Here(folder)), Side(remote, opened.root, timeout=2 * STALL)
         self._ledger = Ledger(project.root, opened.mirror)
@@ -117,6 +129,15 @@ class Mirror:
     def after_cell(self) -> None:
         if self._puller.is_behind or not self._puller.prompt or self._resting:
             self._puller.hurry.set()
+
+    def status(self) -> Status:
+        left = {path: why(reason, self._limits) for path, reason in self._left_out().items() if reason != sync.HIDDEN}
+        syncing = sorted(self._outgoing | self._puller.incoming | self._reconciler.waiting)
+        problems = {**self._reconciler.failed, **self._puller.staying, **dict(sorted(left.items()))}
+        return Status(syncing[:_LISTED], len(syncing), dict(list(problems.items())[:_LISTED]), len(problems))
+
+    def _left_out(self) -> dict[str, str]:
+        return self._index.left | self._too_large | dict.fromkeys(self._refused, sync.NO_ROOM)
 
     def explain(self, error: Mapping[str, object]) -> str | None:
         return explain(error, self._project, self.root, self._left, self._limits)
@@ -337,7 +358,7 @@ class Mirror:
     async def _report(self) -> None:
         scope = self._index.rules.scope
         self._refused -= scope.names
-        left = self._index.left | self._too_large | dict.fromkeys(self._refused, sync.NO_ROOM)
+        left = self._left_out()
         self._left = LeftOut(self._index.passages | left, scope)
         self._notices.not_sent({path: why for path, why in left.items() if path not in self._on_node})
         if (listing := self._notices.listing(left)) != self._listing:
@@ -377,6 +398,7 @@ class Mirror:
                 puller.hurry.set()
 
 
-def _within(inner: Path, folder: Path) -> str | None:
-    inner = inner.resolve()
-    return inner.relative_to(folder).as_posix() if inner.is_relative_to(folder) else None
+def withheld_in(project: Path) -> str | None:
+    """Return the path of our own folder, which holds keys, if it lies in the project. It is never synced."""
+    home = paths.home().resolve()
+    return home.relative_to(project).as_posix() if home.is_relative_to(project) else None

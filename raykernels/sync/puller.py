@@ -41,9 +41,15 @@ class Puller:
         self._reconciler, self._notices, self._tasks = reconciler, notices, tasks
         self._incoming: dict[str, float] = {}
         """The paths that the kernel has changed, each with the time at which the node first reported it."""
+        self.staying: dict[str, str] = {}
+        """Why each of some files that the kernel has made stays on its node."""
         self._unacknowledged: set[str] = set()
         self._pulling = asyncio.Lock()
         self._waiting: asyncio.Task[None] | None = None
+
+    @property
+    def incoming(self) -> set[str]:
+        return set(self._incoming)
 
     @property
     def is_behind(self) -> bool:
@@ -94,6 +100,9 @@ class Puller:
             if self._index.accepts(path, False):
                 self._reconciler.suspects.add(path)
                 self._incoming.setdefault(path, time.monotonic())
+        for path in self.staying.keys() & changes.stamps.keys():
+            del self.staying[path]
+        self.staying |= {path: f"stays on the node: {why}" for path, why in list(left.items())[:1000]}
         self._notices.not_fetched(left, self._there.root)
 
     async def wait(self) -> None:

@@ -14,7 +14,7 @@ from ..units import parse_amount, parse_size
 from ..wire.files import FilesEdit, FilesOpen, MakeFolder
 from .folder import identity, printable
 from .ledger import place_of
-from .mirror import Mirror
+from .mirror import Mirror, Status
 from .notices import Notices, unfetched
 from .project import PROJECT_VARIABLE, Project
 from .reminders import Reminders
@@ -86,6 +86,9 @@ class Workdir:
             if mirror is self._mirror:  # else the kernel moved meanwhile
                 return
 
+    def status(self) -> Status | None:
+        return self._mirror.status() if self._mirror else None
+
     def after_cell(self) -> None:
         if self._mirror:
             self._mirror.after_cell()
@@ -129,6 +132,11 @@ class Workdir:
         """Bring both sides up to date, and stop. The kernel lives on."""
         await self.flush()
         await self.close()
+
+    async def hand_over(self) -> None:
+        """Stop. What the kernel writes from now on is fetched with the result of its run."""
+        await self.close()
+        self._forget_mirror()
 
     async def close(self) -> None:
         """Fetch what is left, and stop."""

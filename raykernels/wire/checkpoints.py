@@ -89,6 +89,13 @@ class RestoreCheckpoint(Op[Report], frozen=True):
     """Whether the client did not start the kernel, which is therefore launched as it was the last time."""
 
 
+class UndoCell(Op[str], frozen=True):
+    """Take the variables back to before the last cell. Returns a sentence that says what the kernel now has."""
+
+    wire_name = "UndoCell"
+    force: bool = False
+
+
 class LastRestore(Op[Report], frozen=True):
     """Returns what the checkpoint that the kernel was launched from brought back."""
 

@@ -146,6 +146,11 @@ def is_shown(request: Message) -> bool:
     return not content.get("silent") and content.get("store_history") is not False
 
 
+def cell_id_of(request: Message) -> str:
+    """Return the id that a notebook has for the cell of an execute_request, or nothing if it has sent none."""
+    return str(loads(request[METADATA]).get("cellId", ""))[:200] if len(request[METADATA]) > 2 else ""
+
+
 def is_notice(message: dict[str, Any]) -> bool:
     return bool(message["metadata"] == _NOTICE)
 

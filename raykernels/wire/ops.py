@@ -94,6 +94,8 @@ class ResizeKernel(Op[Report], frozen=True):
     timeout: float = 600
     token: str = ""
     """The name by which `CancelResize` refers to this resize."""
+    profile: str | None = None
+    """Another profile, whose resources then apply where `resources` names none. An empty name means no profile."""
 
 
 class CancelResize(Op[None], frozen=True):
@@ -119,6 +121,9 @@ class Cell(Struct):
     outputs: list[dict[str, Any]] = []
     running: bool = False
     cut: int = 0
+    cell_id: str = ""
+    """Its id in the notebook that it was run from."""
+    ended: float = 0
 
 
 class KernelHistory(Op[list[Cell]], frozen=True):
@@ -255,6 +260,8 @@ class Notice(Struct, tag="notice"):
     """Whether nothing is amiss, so that it is not to be shown in red."""
     progress: bool = False
     """Whether it says why the kernel has yet to start, and is of no interest afterwards."""
+    detached: bool = False
+    """Whether it says that the kernel has detached itself, so that its owner is to leave it running."""
 
 
 class Ended(Struct, tag="ended"):

@@ -313,7 +313,7 @@ async def test_a_file_call_of_a_closing_client_ends_when_the_kernel_hibernates(w
         with pytest.raises(KernelDied, match="has hibernated"):
             await client.bridge.remote(Channel.FILES).call(ops.Describe())
 
-    client.bridge._workdir = mock.Mock(fetch=fetch, close=mock.AsyncMock())
+    client.bridge.workdir = mock.Mock(fetch=fetch, close=mock.AsyncMock())
     await asyncio.wait_for(client.close(), 10)
 
 

@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from raykernels.client.execution import CappedOutputs
+from raykernels.wire.outputs import CappedOutputs
 
 
 def text_of(outputs, name):

@@ -20,12 +20,13 @@ from ...policy.lifecycle import BridgePhase as Phase
 from ...sync.project import mirror_holding
 from ...wire import jupyter, ops
 from ...wire.calls import Op, R
-from ...wire.checkpoints import RestoreCheckpoint, SaveCheckpoint
+from ...wire.checkpoints import RestoreCheckpoint, SaveCheckpoint, UndoCell
 from ...wire.forks import Forkable, SaveFork
 from ...wire.journal import Part
 from ...wire.jupyter import CONTENT, HEADER, Message
+from ...wire.live import FollowCells, Followed, queued_cell
 from ...wire.session import Channel
-from .. import exit_watcher
+from .. import stored
 from .follower import Follower
 from .outbox import check_message
 from .sockets import JupyterSockets
@@ -61,11 +62,11 @@ class Bridge(Follower):
         """Hibernate or resize the kernel. If this is cancelled, a resize that still waits is given up."""
         if not (isinstance(op, ops.ResizeKernel) and self._can_be_revived):
             self.check()
-        if self._workdir and self.phase == Phase.READY:
-            await self._workdir.flush()
+        if self.workdir and self.phase == Phase.READY:
+            await self.workdir.flush()
         actor = self.link.actor
         if isinstance(op, ops.ResizeKernel):
-            op = replace(op, token=uuid.uuid4().hex)
+            op = replace(op, token=op.token or uuid.uuid4().hex)
         try:
             report = await outcome(self._tasks.spawn(self.link.ask(op)), self._was_closed)
         except asyncio.CancelledError:
@@ -73,7 +74,7 @@ class Bridge(Follower):
                 self._tasks.spawn(self.link.ask(ops.CancelResize(op.id, op.token)))
             raise
         if report.moved or isinstance(op, ops.HibernateKernel):
-            await self._changes.until(lambda: self.phase != Phase.READY or self.link.actor != actor, 5)
+            await self.changes.until(lambda: self.phase != Phase.READY or self.link.actor != actor, 5)
         await self.describe()
         return report
 
@@ -84,10 +85,13 @@ class Bridge(Follower):
     async def checkpoint(self, op: SaveCheckpoint) -> Checkpoint:
         return await self._call_wherever_it_runs(op)
 
+    async def undo(self, op: UndoCell) -> str:
+        return await self._call_wherever_it_runs(op)
+
     async def save_fork(self) -> Forkable:
         await self.until_ready()
-        if self._workdir:
-            await self._workdir.before_cell()
+        if self.workdir:
+            await self.workdir.before_cell()
         return await self._call_wherever_it_runs(SaveFork())
 
     async def restore(self, checkpoint: str | None) -> Report:
@@ -118,13 +122,13 @@ class Bridge(Follower):
             except KernelDied as error:  # The link is about to say whether it has moved or died.
                 if (pause := backoff.pause_after(error)) is None:
                     raise
-                await self._changes.until(lambda: self.phase != Phase.READY, pause)
+                await self.changes.until(lambda: self.phase != Phase.READY, pause)
 
     async def sync(self) -> None:
         """Return once the project and the kernel's copy of it agree."""
         await self.until_ready()
         info = self.info
-        if self._workdir is None:
+        if self.workdir is None:
             if info.workdir and info.scratch and mirror_holding(Path(info.workdir), Path(info.scratch)):
                 raise InvalidRequest(
                     "Only the process that started this kernel syncs its files. Use upload() and download() here."
@@ -132,7 +136,7 @@ class Bridge(Follower):
             return
         while True:
             actor = self.link.actor
-            problem = await self._workdir.flush()
+            problem = await self.workdir.flush()
             if self.phase == Phase.READY and self.link.actor == actor:
                 break
             await self.until_ready()  # it has moved or hibernated meanwhile
@@ -141,30 +145,50 @@ class Bridge(Follower):
 
     async def detach(self) -> None:
         self.check()
-        owner = (await self.link.ask(ops.DetachKernel(self.info.id))).owner
-        self.info = replace(self.info, owner=owner)
-        self.owned = False
-        exit_watcher.release(self.info.id)
+        await self.link.ask(ops.DetachKernel(self.info.id))
+        self._note_detached()
 
     async def follow(self, callback: Callable[[dict[str, Any]], None]) -> list[ops.Cell]:
         """The recent cells. `callback` gets each iopub message after them: none is missed, and none comes twice."""
         if self.phase != Phase.READY:
             self.subscribe(callback)
             return await self.link.ask(ops.KernelHistory(self.info.id))
-        followed = False
+        self._subscribe_after(self.link.client, callback)
+        return await self.link.call(ops.MarkedHistory())
+
+    async def follow_cells(self, callback: Callable[[dict[str, Any]], None]) -> tuple[Followed, Callable[[], None]]:
+        """As `follow`, with the whole history and the cells that wait. It also returns how to stop following."""
+        await self.changes.until(lambda: self.phase != Phase.CONNECTING)
+        mark = uuid.uuid4().hex
+        is_running = self.phase == Phase.READY
+        unsubscribe = self._subscribe_after(mark, callback) if is_running else self.subscribe(callback)
+        try:
+            if is_running:
+                followed = await self.link.call(FollowCells(mark))
+            else:
+                followed = await stored.history(self.link.ask, self.info.id)
+        except BaseException:
+            unsubscribe()
+            raise
+        ours = filter(jupyter.is_shown, [*self.traffic.unanswered, *(item.message for item in self._outbox)])
+        known = {cell.id for cell in (*followed.cells, *followed.queued)}
+        followed.queued += [cell for cell in map(queued_cell, ours) if cell.id not in known]
+        return followed, unsubscribe
+
+    def _subscribe_after(self, mark: str, callback: Callable[[dict[str, Any]], None]) -> Callable[[], None]:
+        is_past = False
 
         def after_the_mark(message: dict[str, Any]) -> None:
-            nonlocal followed
-            if followed:
+            nonlocal is_past
+            if is_past:
                 callback(message)
-            followed = followed or message["content"].get("mark") == self.link.client
+            is_past = is_past or message["content"].get("mark") == mark
 
-        self.subscribe(after_the_mark)
-        return await self.link.call(ops.MarkedHistory())
+        return self.subscribe(after_the_mark)
 
     async def forward(self, port: int, local_port: int = 0) -> str:
         await self.until_ready()
-        return await self._forwarder.forward(port, local_port)
+        return await self.forwarder.forward(port, local_port)
 
     def listen(self, connection: Mapping[str, Any]) -> dict[str, Any]:
         """Bind the Jupyter ports, for the rest of this bridge's life."""

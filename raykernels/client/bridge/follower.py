@@ -70,8 +70,8 @@ class Follower:
         self.owned = request is not None and not request.detached
         self._in_notebook = in_notebook
         self._loop = asyncio.get_running_loop()
-        self._changes = Changes()
-        self._lifecycle = Lifecycle(info.id, Phase.NEW, self._changes.notify)
+        self.changes = Changes()
+        self._lifecycle = Lifecycle(info.id, Phase.NEW, self.changes.notify)
         self._tasks = TaskGroup(self.on_bug)
         self.link = Link(endpoint, info.id, self, request.grace if request and self.owned else UNOWNED_TIMEOUT)
         self.traffic = Traffic(in_notebook=in_notebook)
@@ -80,13 +80,13 @@ class Follower:
         call_of(0, self.launches.make({}))  # what cannot be sent is refused before anything is started
         self._progress: str | None = None
         """The last line about the packages that are being installed."""
-        self._workdir = Workdir(self.remote(Channel.FILES), setup.project, self.notice) if setup.project else None
-        if self._workdir:
-            self._workdir.kernel_name = lambda: self.info.name
-            self.traffic.explain = self._workdir.explain
-        self._forwarder = Forwarder(self.remote(Channel.PORTS))
-        self._outbox = Outbox(self.link, self.traffic, self._workdir, self._tasks, lambda: self._takes_messages)
-        self._recovery = Recovery(self.traffic)
+        self.workdir = Workdir(self.remote(Channel.FILES), setup.project, self.notice) if setup.project else None
+        if self.workdir:
+            self.workdir.kernel_name = lambda: self.info.name
+            self.traffic.explain = self.workdir.explain
+        self.forwarder = Forwarder(self.remote(Channel.PORTS))
+        self._outbox = Outbox(self.link, self.traffic, self.workdir, self._tasks, lambda: self._takes_messages)
+        self.recovery = Recovery(self.traffic)
         self._is_new = not info.created and not setup.restore
         self._restored = Report()
         """What the checkpoint that the kernel was last launched from brought back."""
@@ -102,6 +102,9 @@ class Follower:
         self._restart: asyncio.Task[None] | None = None
         self._preparing: asyncio.Task[None] | None = None
         self._waking: asyncio.Task[None] | None = None
+        self.lost_processes = 0
+        """How often the kernel has died or been restarted. Each time, the cells that it had been sent are lost."""
+        self.on_detached: Callable[[], object] = lambda: None
         self.on_death: Callable[[], object] = lambda: None
 
     @property
@@ -111,6 +114,20 @@ class Follower:
     @property
     def closed(self) -> bool:
         return self.phase == Phase.CLOSED
+
+    @property
+    def activity(self) -> tuple[str, str | None]:
+        """What the kernel is doing, as far as this client knows without asking, and the reason if there is one."""
+        if self.phase in (Phase.DEAD, Phase.CLOSING, Phase.CLOSED):
+            return "stopped" if self.stopped_on_purpose else "dead", str(self.error or "")
+        if self.link.is_down:
+            return "reconnecting", self.link.problem or None
+        if self.phase == Phase.HIBERNATED:
+            is_waking = self._waking is not None and not self._waking.done()
+            return "waiting" if self.info.reason else "waking" if is_waking else "hibernated", self.info.reason
+        if self.phase == Phase.STARTING and self.info.state == State.pending and self.info.reason:
+            return "waiting", self.info.reason
+        return "running" if self._takes_messages else "starting", self._progress
 
     @property
     def _leaving(self) -> bool:
@@ -124,8 +141,8 @@ class Follower:
     def _enter(self, phase: Phase, cause: str) -> None:
         if phase != self.phase:
             self._lifecycle.enter(phase, cause)
-        if self._workdir and phase not in (Phase.READY, Phase.CLOSING):
-            self._workdir.pause()
+        if self.workdir and phase not in (Phase.READY, Phase.CLOSING):
+            self.workdir.pause()
 
     def _was_closed(self) -> RayKernelsError:
         if isinstance(self.error, AccessDenied):  # which is why the gateway closes a bridge
@@ -191,7 +208,7 @@ class Follower:
 
     async def reach(self, timeout: float) -> None:
         if self.info.state in (State.idle, State.busy, State.parked):
-            await self._changes.until(lambda: self.phase != Phase.CONNECTING, timeout)
+            await self.changes.until(lambda: self.phase != Phase.CONNECTING, timeout)
 
     def begin_restart(self) -> asyncio.Task[None]:
         """Replace the kernel's process, or revive it. Cells that wait are dropped, and later ones wait for this."""
@@ -202,6 +219,7 @@ class Follower:
                 self._progress = None
                 self._slow = False
             self._tend_outbox(say=False)
+            self.changes.notify()
 
         if self._leaving:
             raise self._was_closed()
@@ -210,6 +228,7 @@ class Follower:
             self.link.mend = self.link.down_since is not None
             self._restart = self._tasks.spawn(self._restart_or_revive())
             self._restart.add_done_callback(done)
+            self.changes.notify()
         return self._restart
 
     async def restart(self) -> None:
@@ -244,9 +263,9 @@ class Follower:
                     self.info = await self.link.call(ops.Restart(self._launch() if self._has_launch else None))
                     return
                 except KernelDied as error:  # it has moved or died, and the link is about to say which
-                    await self._changes.until(lambda: self.phase != Phase.READY, backoff.pause_after(error))
+                    await self.changes.until(lambda: self.phase != Phase.READY, backoff.pause_after(error))
                 except RayKernelsError:  # its new process did not start
-                    await self._changes.until(lambda: self.phase != Phase.READY, 5)
+                    await self.changes.until(lambda: self.phase != Phase.READY, 5)
                     raise
 
     async def _settle(self) -> None:
@@ -254,7 +273,7 @@ class Follower:
         while self.phase not in _SETTLED:
             if self.phase == Phase.HIBERNATED:
                 await self.link.ask(ops.Wake(self.info.id))
-            if not await self._changes.until(lambda: self.phase in _SETTLED, 1):
+            if not await self.changes.until(lambda: self.phase in _SETTLED, 1):
                 self.check()
 
     async def until_ready(self) -> None:
@@ -274,8 +293,8 @@ class Follower:
             starting = self.phase == Phase.STARTING and self.info.state == State.starting
             return bool(until_placed and ordinary and self.info.isolation == "process" and starting)
 
-        task.add_done_callback(lambda _: self._changes.notify())
-        await self._changes.until(lambda: task.done() or self._slow or placed(), ANSWER_WITHIN)
+        task.add_done_callback(lambda _: self.changes.notify())
+        await self.changes.until(lambda: task.done() or self._slow or placed(), ANSWER_WITHIN)
         if task.done():
             await outcome(task, self._was_closed)
         elif self._slow or not placed():
@@ -285,7 +304,7 @@ class Follower:
     async def close(self, reason: str | None = None, *, timeout: float = 10) -> None:
         """Let go of the kernel, and with a `reason` end it. A start or a restart that is under way is given up."""
         if self._leaving:
-            await self._changes.until(lambda: self.closed)
+            await self.changes.until(lambda: self.closed)
             return
         attached = self.phase == Phase.READY and self.link.stream is not None
         asleep = self.phase == Phase.HIBERNATED
@@ -293,17 +312,17 @@ class Follower:
         self._tasks.cancel()
         self.link.withdraw_request()
         try:
-            await self._forwarder.close()
-            if self._workdir and not attached:
-                self._workdir.pause()
-            elif self._workdir:
-                await (self._workdir.fetch() if reason else self._workdir.detach())
+            await self.forwarder.close()
+            if self.workdir and not attached:
+                self.workdir.pause()
+            elif self.workdir:
+                await (self.workdir.fetch() if reason else self.workdir.detach())
             may_exist = self.link.dialled or self.info.created
             if reason and may_exist and (self.request or not self.error):
                 await self._stop(reason, timeout)  # meanwhile the mirror fetches what the kernel writes as it exits
-                if self._workdir:
-                    await self._workdir.close()
-                    self._workdir.kernel_ended(nothing_left=asleep and not self.info.files_left)
+                if self.workdir:
+                    await self.workdir.close()
+                    self.workdir.kernel_ended(nothing_left=asleep and not self.info.files_left)
                 elif self.info.files_left:
                     self.notice(unfetched(self.info.name, self.info.files_left.path))
             elif self.link.stream and not self.error:
@@ -338,8 +357,8 @@ class Follower:
         self._enter(Phase.CLOSED, "nothing of it is left here")
         self._fail_everything(self.error, quietly=True)
         self.link.close()
-        if self._workdir:
-            self._workdir.leave([notice.text for notice in self.traffic.unshown])
+        if self.workdir:
+            self.workdir.leave([notice.text for notice in self.traffic.unshown])
         if sockets := self.traffic.sockets:
             self.traffic.sockets = None
             sockets.close()
@@ -363,7 +382,7 @@ class Follower:
             self._slow = True
             if not self._in_notebook:
                 self.notice(info.reason)
-        self._changes.notify()
+        self.changes.notify()
         if self.phase == Phase.HIBERNATED or self._slow:
             self._tend_outbox(say=news)
 
@@ -383,7 +402,7 @@ class Follower:
             self._outbox.drain()
 
     def _launch(self) -> ops.Launch:
-        return self.launches.make(self._workdir.variables if self._workdir else {})
+        return self.launches.make(self.workdir.variables if self.workdir else {})
 
     async def _prepare(self) -> None:
         try:
@@ -391,7 +410,7 @@ class Follower:
                 await self.launches.follow_profile(self.info)
             launch = self._launch()
             restore = self.launches.restore if starting else None
-            if workdir := self._workdir:
+            if workdir := self.workdir:
                 launch = replace(launch, cwd=await workdir.open(), place=workdir.place)
             if restore and self.link.incarnation == 1:
                 launch = replace(launch, fork=self.launches.setup.fork)
@@ -402,7 +421,7 @@ class Follower:
             if restore:
                 self._restored = await self.link.call(LastRestore())
                 self.launches.restore = None
-                self._recovery.note_recovered()
+                self.recovery.note_recovered()
                 if self.launches.setup.restore and self.link.incarnation == 1:
                     self._say_shortfalls(self._restored)
         except Moved:
@@ -432,12 +451,14 @@ class Follower:
     def on_delivery(self, delivery: Delivery) -> None:
         channel, parts, dropped = delivery
         if len(parts) > 1:
-            if self.traffic.deliver(channel, jupyter.check(parts), dropped) == "execute_reply" and self._workdir:
-                self._workdir.after_cell()
+            if self.traffic.deliver(channel, jupyter.check(parts), dropped) == "execute_reply" and self.workdir:
+                self.workdir.after_cell()
         elif isinstance(event := decode(parts[0], ops.Event), ops.Notice):
             self._on_notice(event)
         elif event.restarted:
             ours = self._restart is not None
+            self.lost_processes += 1
+            self.changes.notify()
             self.traffic.last_cell = 0
             self._is_new = True
             self.traffic.fail_sent(KernelDied("The kernel was restarted."), event.shell, quietly=ours)
@@ -447,13 +468,28 @@ class Follower:
             self._on_ended(event)
 
     def _on_notice(self, notice: ops.Notice) -> None:
-        if not (notice.progress and self._in_notebook):
+        if (death := self.recovery.death) and notice.text.startswith(death.cause):
+            self.recovery.note_outcome(notice.text)
+            self.changes.notify()
+        if notice.detached:
+            self._note_detached()
+        elif not (notice.progress and self._in_notebook):
             self.notice(notice.text, good=notice.good)
         elif not self._takes_messages:
             self._progress = notice.text
             self._slow = True
-            self._changes.notify()
+            self.changes.notify()
             self._tend_outbox(say=True)
+
+    def _note_detached(self) -> None:
+        self.info = replace(self.info, owner=None)
+        self.owned = False
+        exit_watcher.release(self.info.id)
+        self.changes.notify()
+        self.on_detached()
+
+    def on_link_change(self) -> None:
+        self.changes.notify()
 
     def _on_ended(self, event: ops.Ended) -> None:
         if not self.error:
@@ -469,8 +505,8 @@ class Follower:
         had_started = self.phase != Phase.STARTING
         self.error = error
         self.stopped_on_purpose |= self.phase == Phase.HIBERNATED
-        if self._workdir and not self._leaving:
-            self._workdir.kernel_ended(nothing_left=self.phase == Phase.HIBERNATED and not self.info.files_left)
+        if self.workdir and not self._leaving:
+            self.workdir.kernel_ended(nothing_left=self.phase == Phase.HIBERNATED and not self.info.files_left)
         reason = (info and info.reason) or str(error)
         self.info = replace(self.info, state=State.dead, actor_name=None, reserved=False, reason=reason)
         exit_watcher.release(self.info.id)
@@ -480,13 +516,15 @@ class Follower:
         if self._preparing and self._preparing is not asyncio.current_task():
             self._preparing.cancel()
         self.traffic.note_death()
+        self.lost_processes += 1
+        self.recovery.note_outcome(f"It could not come back yet. {error}")
         is_news = had_started and not quietly
         if is_news and self._in_notebook and not self.stopped_on_purpose:
-            self.launches.restore = self._recovery.plan(error, self.info, is_new=self._is_new)
+            self.launches.restore = self.recovery.plan(error, self.info, is_new=self._is_new)
         if self.launches.restore and self.launches.restore.death and not quietly:
             return self._recover(error, at_once=had_started)
         if not self._fail_everything(error, quietly=quietly) and is_news and self._in_notebook:
-            self.notice(f"{error} This is a new one.{self._recovery.advice}")
+            self.notice(f"{error} This is a new one.{self.recovery.advice}")
         if is_news:
             self.on_death()
 
@@ -550,3 +588,5 @@ class Follower:
 
         if self._waking is None or self._waking.done():
             self._waking = self._tasks.spawn(wake())
+            self._waking.add_done_callback(lambda _: self.changes.notify())
+            self.changes.notify()

@@ -35,6 +35,7 @@ class Listener(Protocol):
 
     def on_attached(self, *, new_actor: bool, forgotten: bool) -> None: ...
     def on_delivery(self, delivery: Delivery) -> None: ...
+    def on_link_change(self) -> None: ...
 
     def on_bug(self, error: BaseException) -> None: ...
     def on_gone(self, error: RayKernelsError, info: KernelInfo | None = None) -> None:
@@ -108,6 +109,10 @@ class Link:
     @property
     def dialled(self) -> bool:
         return self._connection is not None
+
+    @property
+    def is_down(self) -> bool:
+        return self.down_since is not None or bool(self._connection and self._connection.lost.done())
 
     def fail_calls(self, error: RayKernelsError) -> None:
         self._caller.fail_all(error)
@@ -183,6 +188,7 @@ class Link:
                     return self._listener.on_gone(error)
                 self.down_since = self.down_since or self._loop.time()
                 self.problem = str(error)
+                self._listener.on_link_change()
                 if self.endpoint.ray and (self._looking is None or self._looking.done()):
                     self._looking = self._tasks.spawn(self._look_for_relay())
                 backoff.longest = 0.5 if self._loop.time() < self.down_since + 30 else 5
@@ -227,6 +233,7 @@ class Link:
         self.mend = False
         self.down_since = None
         self._changes.notify()
+        self._listener.on_link_change()
         return connection
 
     async def _converse(self, connection: Connection, number: int, actor: str | None) -> bool:
@@ -248,6 +255,7 @@ class Link:
                 self._round_trip = self.stream.session.round_trip
                 self.stream.close()
                 self.stream = None
+            self._listener.on_link_change()
 
     def _on_data(
         self,

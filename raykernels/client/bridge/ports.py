@@ -22,6 +22,11 @@ class Forwarder:
         self._disconnecting = TaskGroup()
         """These outlast `close`, and end when the link does."""
 
+    @property
+    def ports(self) -> dict[int, int]:
+        """The local port of each port that is forwarded."""
+        return {far: local for local, (far, _) in self._servers.items()}
+
     async def forward(self, port: int, local_port: int = 0) -> str:
         """The loopback address for the kernel's `port`. Asking again gives the same one."""
         _check(port, "The port", 1)

@@ -4,15 +4,27 @@ from __future__ import annotations
 
 import math
 import time
+from dataclasses import dataclass
 
 from ...errors import KernelDied, RayKernelsError
 from ...model import KernelInfo
-from ...policy import reasons
+from ...policy import causes, reasons
 from ...wire.checkpoints import RestoreCheckpoint
 from .traffic import Traffic
 
 TOO_SOON = 60
 """A kernel that dies this many seconds after its recovery, with no cell run, may die of its variables."""
+
+
+@dataclass
+class Death:
+    """How a notebook's kernel last died, for a front end to show."""
+
+    cause: str
+    """A sentence."""
+    is_of_memory: bool
+    outcome: str | None
+    """What came back. It is None while the kernel is loading its checkpoint."""
 
 
 class Recovery:
@@ -22,12 +34,24 @@ class Recovery:
         self._cells_then = 0
         self.advice = ""
         """What to tell the user after a death that is not recovered from."""
+        self.death: Death | None = None
 
     def plan(self, error: RayKernelsError, info: KernelInfo, *, is_new: bool) -> RestoreCheckpoint | None:
         """Return what to launch the kernel's next process from, if it is to be recovered.
 
         `is_new` says that this client has started the kernel empty, and so has seen all of its cells.
         """
+        restore = self._plan(error, info, is_new)
+        is_of_memory = causes.cause_of(info.reason or "", was_closed=False, had_started=True) == "memory"
+        self.death = Death(str(error), is_of_memory, None if restore else f"Its variables are lost.{self.advice}")
+        return restore
+
+    def note_outcome(self, text: str) -> None:
+        """Take a notice or an error as the outcome of a recovery, if one is under way."""
+        if self.death and self.death.outcome is None:
+            self.death.outcome = text.removeprefix(self.death.cause).strip()
+
+    def _plan(self, error: RayKernelsError, info: KernelInfo, is_new: bool) -> RestoreCheckpoint | None:
         traffic, self.advice = self._traffic, ""
         is_empty = is_new and traffic.last_cell <= traffic.awaits_replies  # No cell has finished.
         # A cell that calls `exit()` asks for an empty kernel.

@@ -99,6 +99,10 @@ class Traffic:
     def awaits_replies(self) -> bool:
         return bool(self._unanswered)
 
+    @property
+    def unanswered(self) -> list[Message]:
+        return [cell.request for cell in self._unanswered.values()]
+
     def sent(self, msg_id: str, request: Message, position: int) -> None:
         self._unanswered[msg_id] = _Unanswered(request[: CONTENT + 1], position)
 

@@ -24,13 +24,14 @@ from .entry import Entry
 from .environments import environment_of
 from .kernels import Kernels
 from .requests import poll_of
+from .runs import Runs
 
 log = logging.getLogger(__name__)
 
 
 class Housekeeper:
-    def __init__(self, kernels: Kernels, drains: Drains) -> None:
-        self._kernels, self._drains = kernels, drains
+    def __init__(self, kernels: Kernels, drains: Drains, runs: Runs) -> None:
+        self._kernels, self._drains, self._runs = kernels, drains, runs
         self._used_at = time.time()
         self._actors_seen: deque[frozenset[str]] = deque(maxlen=3)
 
@@ -44,6 +45,7 @@ class Housekeeper:
                 for entry in kernels.living():
                     self._tend(entry, time.time())
                 self._drains.tend()
+                self._runs.tend(time.time())
                 if turn % 3 == 0:
                     kernels.metrics.survey(list(kernels.registry.living.values()), kernels.placer.capacity)
                 if turn % 3600 == 0:

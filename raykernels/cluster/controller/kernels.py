@@ -129,7 +129,7 @@ class Kernels:
         """Change fields of a kernel's request, and tell its actor."""
         record = entry.record
         record.request = replace(record.request, **changes)
-        record.update(resources=record.request.resources)
+        record.update(resources=record.request.resources, profile=record.request.profile)
         if record.request.detached:
             record.owner = None
             record.update(owner=None)
@@ -229,7 +229,7 @@ class Kernels:
             return
         self.accounts.observe(status)
         if info.state == State.dead:
-            entry.record.update(files_left=info.files_left)
+            entry.record.update(files_left=info.files_left, run=info.run)
             self.changed(entry, *story)
             return self.mark_dead(entry, info.reason or "it ended")
         entry.record.info = replace(info, owner=entry.record.info.owner)

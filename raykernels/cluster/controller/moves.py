@@ -23,7 +23,7 @@ from ...net.tasks import limited, outcome
 from ...policy import reasons
 from ...policy.capacity import shortfall
 from ...policy.lifecycle import ControllerPhase as Phase
-from ...policy.registry import Record
+from ...policy.registry import Record, size_of
 from ...units import format_resources, format_size
 from ...wire.ops import ResizeKernel
 from ...wire.service import (
@@ -102,7 +102,7 @@ class Moves:
         if self._kernels.entries.get(entry.id) is not entry:
             raise InvalidRequest("The kernel has just been revived. Try again.")
         story = f"It will have {format_resources(new.resources)} when it is revived."
-        await self._kernels.amend(entry, story, resources=new.resources, label_selector=new.label_selector)
+        await self._kernels.amend(entry, story, **size_of(new))
         return Report()
 
     @contextlib.asynccontextmanager
@@ -233,14 +233,14 @@ class Moves:
         await entry.changes.until(lambda: entry.phase in _AT_REST or op.token in entry.cancelled_resizes)
         check_cancelled()
         old, new = record.request.resources, resized(record.request)
-        changes = {"resources": new.resources, "label_selector": new.label_selector, "grant": new.grant}
+        changes = size_of(new)
         story = f"Resized in place to {format_resources(new.resources)}."
         # Until it is done, the namespace is charged the larger of the two sizes.
         larger = {name: max(old.get(name, 0), new.resources.get(name, 0)) for name in {**old, **new.resources}}
         if entry.phase == Phase.HIBERNATED:
             kernels.registry.charge(record, larger, kernels.config.quota(record.request))
             kernels.charge(entry)
-            before = {name: getattr(record.request, name) for name in changes}
+            before = size_of(record.request)
             await kernels.amend(entry, story, **changes)
             try:
                 await kernels.records.flush(entry.id)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Mapping
+from typing import get_args
 
 import msgspec
 
@@ -15,6 +16,7 @@ from ...net.retry import Backoff
 from ...net.tasks import TaskGroup, within
 from ...policy.registry import Record
 from ...wire.health import Check
+from ...wire.runs import Stored, blob_of
 from ..store import Store
 
 log = logging.getLogger(__name__)
@@ -61,9 +63,13 @@ class Records:
         for part in SNAPSHOT_PARTS:
             self._queue(f"snapshots/{kernel}.{part}", None)
 
+    def drop_files_of_run(self, kernel: str) -> None:
+        self._queue(blob_of(kernel, "files"), None)
+
     def forget(self, kernel: str) -> None:
         self._queue(f"records/{kernel}.json", None)
-        self._queue(f"history/{kernel}", None)
+        for part in get_args(Stored):
+            self._queue(blob_of(kernel, part), None)
         self.damaged.pop(kernel, None)
 
     def _queue(self, name: str, data: bytes | None) -> None:

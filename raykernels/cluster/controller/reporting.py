@@ -41,14 +41,14 @@ class Reporting:
         else:
             await self._kernels.count_usage(namespace)
             since, rows = await asyncio.to_thread(self._kernels.accounts.table.sums, op.since, whole.by, namespace)
-            report = UsageReport(since, rows, self._quota(namespace, principal.grant) if namespace else None)
+            report = UsageReport(since, rows, self.quota(namespace, principal.grant) if namespace else None)
         end = max(op.offset, 0) + ROWS_AT_ONCE
         has_more = end < len(report.rows)
         if has_more or op.offset:
             self._paged = (whole, report) if has_more else None
         return UsageReport(report.since, report.rows[end - ROWS_AT_ONCE : end], report.quota, has_more)
 
-    def _quota(self, namespace: str, grant: Grant | None) -> QuotaUse:
+    def quota(self, namespace: str, grant: Grant | None) -> QuotaUse:
         kernels = self._kernels
         theirs = [record for (space, _), record in kernels.registry.living.items() if space == namespace]
         used = Counter({"kernels": 0, "checkpoints": kernels.checkpoints.size_of(namespace)})

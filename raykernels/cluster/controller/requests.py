@@ -16,10 +16,12 @@ from ...net.rpc import ActorDied, handler
 from ...policy import admission, credentials
 from ...policy.lifecycle import ControllerPhase as Phase
 from ...policy.registry import Record
-from ...units import parse_duration
+from ...units import format_names, parse_duration
 from ...wire import ops as public
 from ...wire.calls import ProtocolError, decode
+from ...wire.history import shortened
 from ...wire.ops import Cell, Connect, Connected
+from ...wire.runs import blob_of
 from ...wire.service import End, HolderExited, Principal
 from ...wire.users import Kind, Offer
 from .entry import Entry
@@ -59,17 +61,17 @@ class Requests:
         self._stopped: dict[tuple[str | None, str], int] = {}
         """The incarnation of each kernel that was stopped before the request to create it had arrived."""
 
-    def _entry(self, kernel: str, principal: Principal) -> Entry:
+    def entry(self, kernel: str, principal: Principal) -> Entry:
         entry = self._kernels.entries.get(kernel)
         if entry is None and (damage := self._kernels.records.damaged.get(kernel)):
             raise KernelDied(f"The cluster has lost track of the kernel. {damage} Start another.")
         if entry is None or principal.namespace not in (None, entry.record.info.namespace):
             if entry:
-                self._audit("refused", entry, principal, message="The kernel is in another namespace.")
+                self.audit("refused", entry, principal, message="The kernel is in another namespace.")
             raise KernelNotFound(f"The cluster knows no kernel {kernel[:64]!r}. It may have been restarted since.")
         return entry
 
-    def _audit(self, event: str, entry: Entry, principal: Principal, **details: object) -> None:
+    def audit(self, event: str, entry: Entry, principal: Principal, **details: object) -> None:
         info = entry.record.info
         self._kernels.audit.record(event, principal, info.namespace, kernel=info.name, id=info.id, **details)
 
@@ -77,14 +79,14 @@ class Requests:
     async def connect(self, op: Connect, principal: Principal) -> Connected:
         if op.request:
             await self._create_unless_known(op, op.request, principal)
-        entry = self._entry(op.id, principal)
+        entry = self.entry(op.id, principal)
         record = entry.record
         if principal.grant:
             await self._let_in(entry, principal.grant)
         if op.client[:64] not in entry.visitors:
             entry.visitors.append(op.client[:64])
             if op.client != record.owner:
-                self._audit("kernel.entered", entry, principal)
+                self.audit("kernel.entered", entry, principal)
         if record.owner == op.client:
             entry.owner_heard_at = time.time()
         if entry.phase == Phase.HIBERNATED and op.client in record.behind:
@@ -102,7 +104,7 @@ class Requests:
 
     async def _create_unless_known(self, op: Connect, request: Request, principal: Principal) -> None:
         entries = self._kernels.entries
-        known = self._entry(op.id, principal) if op.id in entries else None
+        known = self.entry(op.id, principal) if op.id in entries else None
         # A client that revives a kernel may have heard of its death before we have.
         if (
             known
@@ -117,7 +119,7 @@ class Requests:
         if last is None or (last.phase == Phase.DEAD and last.record.incarnation < op.incarnation):
             self._create(op, request, last.record if last else None, principal)
             entries[op.id].visitors.append(op.client[:64])
-            self._audit("kernel.started", entries[op.id], principal, profile=entries[op.id].record.info.profile)
+            self.audit("kernel.started", entries[op.id], principal, profile=entries[op.id].record.info.profile)
 
     async def _let_in(self, entry: Entry, grant: Grant) -> None:
         if not (entry.record.profile and entry.record.request.grant):  # a removed profile is nobody's any more
@@ -131,21 +133,24 @@ class Requests:
         if grant is None:
             request = admission.resolve(replace(asked, grant=None), config)
             return replace(previous, detached=previous.detached or asked.detached) if previous else request
-        if sum(space == asked.namespace for space, _ in self._kernels.registry.living) >= config.users.max_kernels:
+        registry = self._kernels.registry
+        unfetched = [record.info.name for record in registry.unfetched() if record.info.namespace == asked.namespace]
+        if sum(space == asked.namespace for space, _ in registry.living) + len(unfetched) >= config.users.max_kernels:
+            fetch = f", or fetch the result of {format_names(unfetched, 3)}, which count too" if unfetched else ""
             raise QuotaExceeded(
                 f"The namespace {asked.namespace!r} may have {config.users.max_kernels} kernels, hibernated ones "
-                "included, and has that many. See them with `raykernels ls`, and stop one."
+                f"included, and has that many. See them with `raykernels ls`, and stop one{fetch}."
             )
         if previous:  # a credential user's is judged again, by today's config and credential
             resources = {**dict.fromkeys(credentials.resolve(asked, grant, config).resources, 0), **previous.resources}
             detached = previous.detached or asked.detached
             asked = replace(asked, name=previous.name, detached=detached, resources=resources)
-            asked = replace(asked, checkpoints=previous.checkpoints)
+            asked = replace(asked, checkpoints=previous.checkpoints, profile=previous.profile)
         return credentials.resolve(asked, grant, config)
 
     @handler
     async def wake(self, op: public.Wake, principal: Principal) -> None:
-        entry = self._entry(op.id, principal)
+        entry = self.entry(op.id, principal)
         try:
             await self._moves.wake(entry)
         except RayKernelsError:
@@ -230,15 +235,15 @@ class Requests:
             self._stopped[principal.namespace, op.id[:32]] = op.incarnation
             if len(self._stopped) > MAX_STOPPED:
                 del self._stopped[next(iter(self._stopped))]
-        entry = self._entry(op.id, principal)
+        entry = self.entry(op.id, principal)
         if entry.phase != Phase.DEAD:
-            self._audit("kernel.stopped", entry, principal, owner=entry.record.info.owner)
+            self.audit("kernel.stopped", entry, principal, owner=entry.record.info.owner)
         await self._kernels.end(entry, End(op.reason[:200], closes=not op.keeps_checkpoints))
         return entry.record.info
 
     @handler
     async def owner_exited(self, op: public.OwnerExited, principal: Principal) -> None:
-        entry = self._entry(op.id, principal)
+        entry = self.entry(op.id, principal)
         if entry.record.owner == op.client:
             await self._end_ownerless(entry, "its owner exited")
 
@@ -258,7 +263,7 @@ class Requests:
 
     @handler
     async def detach(self, op: public.DetachKernel, principal: Principal) -> KernelInfo:
-        entry = self._entry(op.id, principal)
+        entry = self.entry(op.id, principal)
         await self._kernels.amend(entry, "Detached.", detached=True)
         if entry.actor is None:  # nothing but its record would tell a new controller
             await self._kernels.records.flush(entry.id)
@@ -266,9 +271,9 @@ class Requests:
 
     @handler
     async def hibernate(self, op: public.HibernateKernel, principal: Principal) -> Report:
-        entry = self._entry(op.id, principal)
+        entry = self.entry(op.id, principal)
         report = await self._moves.hibernate(entry, force=op.force)
-        self._audit("kernel.hibernated", entry, principal, lost=len(report.skipped) or None)
+        self.audit("kernel.hibernated", entry, principal, lost=len(report.skipped) or None)
         return report
 
     @handler
@@ -278,35 +283,42 @@ class Requests:
         def resize(old: Request) -> Request:
             # Code in a user's kernel asks through the kernel's actor, and gets no more than that user would.
             grant = old.grant if principal.service else principal.grant
-            return resized(old, op.resources, op.label_selector, grant, self._kernels.config_for(entry.record))
+            config = self._kernels.config_for(entry.record)
+            if op.profile is not None and (op.profile or None) != old.profile:
+                if entry.record.profile:
+                    raise InvalidRequest("This kernel's profile has been removed, so it cannot change. Start another.")
+                old = admission.with_profile(old, op.profile or None, config)
+            return resized(old, op.resources, op.label_selector, grant, config)
 
-        entry = self._entry(op.id, principal)
+        entry = self.entry(op.id, principal)
         if entry.phase == Phase.DEAD and not entry.record.is_closed:
             return await self._moves.resize_dead(entry, resize(entry.record.request))
         return await self._moves.resize(entry, op, resize)
 
     @handler
     async def cancel_resize(self, op: public.CancelResize, principal: Principal) -> None:
-        entry = self._entry(op.id, principal)
+        entry = self.entry(op.id, principal)
         if op.token:
             entry.cancelled_resizes.append(op.token[:64])
             entry.changes.notify()
 
     @handler
     async def history(self, op: public.KernelHistory, principal: Principal) -> list[Cell]:
-        entry = self._entry(op.id, principal)
-        self._audit("kernel.read", entry, principal)
+        entry = self.entry(op.id, principal)
+        self.audit("kernel.read", entry, principal)
         if entry.actor:
             with logs.ignoring(f"ask the actor of the kernel {entry.id} for its history", ActorDied):
                 return await entry.actor.call(public.History())
-        file = self._kernels.store.blob(f"history/{entry.id}")
+        file = self._kernels.store.blob(blob_of(entry.id, "history"))
         try:
-            return decode(file.read_bytes(), list[Cell]) if file.exists() else []
+            return await asyncio.to_thread(
+                lambda: shortened(decode(file.read_bytes(), list[Cell])) if file.exists() else []
+            )
         except (OSError, ProtocolError) as error:
             raise RayKernelsError(f"The kernel's stored outputs, {file}, are damaged: {error}.") from None
 
     @handler
     async def explain(self, op: public.Explain, principal: Principal) -> list[tuple[float, str]]:
-        story = self._entry(op.id, principal).record.story
+        story = self.entry(op.id, principal).record.story
         in_full = None if principal.grant else self._kernels.placer.shortage_in_full(op.id)
         return [*story, (time.time(), in_full)] if in_full else story

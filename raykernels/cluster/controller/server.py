@@ -16,6 +16,8 @@ from .recovery import recover
 from .reporting import Reporting
 from .reports import Reports
 from .requests import Requests
+from .runs import Runs
+from .surveying import Surveying
 
 _NOT_FOR_CLIENTS = (Configure.wire_name, ShutDown.wire_name)
 """`up` and `down` ask for these through Ray, since they have more to do there."""
@@ -27,10 +29,20 @@ class Server:
         moves = Moves(kernels)
         requests = Requests(kernels, moves)
         drains = Drains(kernels, moves)
-        self.housekeeper = Housekeeper(kernels, drains)
+        runs = Runs(kernels, moves, requests)
+        reporting = Reporting(kernels)
+        self.housekeeper = Housekeeper(kernels, drains, runs)
         self._configuring = Configuring(kernels)
         # The relay keeps a credential's user from the operator's operations.
-        public = (requests, kernels.checkpoints, self._configuring, drains, Closing(kernels, moves), Reporting(kernels))
+        public: tuple[object, ...] = (
+            requests,
+            kernels.checkpoints,
+            self._configuring,
+            drains,
+            Closing(kernels, moves),
+            reporting,
+        )
+        public += (runs, Surveying(kernels, requests, reporting))
         self._for_clients = Dispatcher(*public)
         self._for_actors = Dispatcher(*public, Reports(kernels, moves), RayWorkers(kernels, requests), self.housekeeper)
 

@@ -19,9 +19,11 @@ from ...node.supervisor.confinement import RayNode
 from ...node.supervisor.handlers import ForClients, ForController, ForKernel
 from ...node.supervisor.handover import Handover
 from ...node.supervisor.host import Host
+from ...node.supervisor.live import ForFrontEnds
 from ...node.supervisor.ports import PortService
 from ...node.supervisor.process import PrewarmedSlot
 from ...node.supervisor.supervisor import Supervisor
+from ...node.supervisor.unattended import Unattended
 from ...node.supervisor.watch import Watch
 from ...sync.service import FileService
 from ...wire.service import Assignment, Claim, Inspect, Join, RelayEndpoint, StandBy, Status, Unused, WhereIsRelay
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
     from ..backend import Backend
 
 _store_warning = functools.cache(shm.store_warning)
+_HANDLERS = (ForController, Handover, ForClients, ForFrontEnds, ForKernel, Unattended, FileService, PortService)
 
 
 class Spare:
@@ -78,7 +81,7 @@ class Spare:
     async def stand_by(self, op: StandBy) -> None:
         if self.supervisor is None:
             self._slot.fill(op.template)
-            for kind in (Spare, ForController, Handover, ForClients, ForKernel, FileService, PortService):
+            for kind in _HANDLERS:
                 prepare_handlers(kind)
             await self._backend.controller.call(Unused())  # so that the first real call finds the way open
 
@@ -105,7 +108,14 @@ class Spare:
         self.supervisor = supervisor
         self.dispatcher.add(ForController(supervisor))
         self.dispatcher.add(Handover(supervisor))
-        for handlers in (ForClients(supervisor, _store_warning), forks.Parent(supervisor), *supervisor.host.services):
+        self.dispatcher.add(supervisor.unattended)
+        for handlers in (
+            ForClients(supervisor, _store_warning),
+            ForFrontEnds(supervisor),
+            forks.Parent(supervisor),
+            supervisor.unattended,
+            *supervisor.host.services,
+        ):
             self._link.add(handlers)
         supervisor.inside.add(ForKernel(supervisor))
         if request.isolation != "process":

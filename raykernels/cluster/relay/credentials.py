@@ -24,7 +24,7 @@ _ANYONE = frozenset({"WhoAmI"})
 _GATEWAYS = _ANYONE | {"Issue", "ListCredentials", "Revoke"}
 _USERS = _ANYONE | {"Connect", "Wake", "Find", "ListKernels", "ListProfiles", "StopKernel", "OwnerExited", "Explain"}
 _USERS |= {"DetachKernel", "ResizeKernel", "CancelResize", "HibernateKernel", "KernelHistory", "Offer"}
-_USERS |= {"ListCheckpoints", "RemoveCheckpoint", "ReadUsage"}
+_USERS |= {"ListCheckpoints", "RemoveCheckpoint", "ReadUsage", "Survey", "ReadStored", "StoreRun", "ReleaseRun"}
 _HINTS = {
     **dict.fromkeys(["BlobSize", "PutBlob", "GetBlob"], "files on the head, as a runtime_env of one's own needs"),
     **dict.fromkeys(["Diagnose", "ProbeShm"], "examining the cluster"),

@@ -111,9 +111,9 @@ class Checkpoints:
                 own.ask(CheckpointNotWritten(f"The kernel cannot fork: {str(error).rstrip('.')}.", has_turn=False))
 
     def wait(self) -> dict[str, Any]:
-        """Return once the automatic checkpoints that are being written are done."""
+        """Return once the automatic checkpoints that are being written are done, and say which cells they have."""
         with Turns(own.folder()).alone():
-            return {}
+            return {"cells": self.cells}
 
     def save(self, folder: str, room: int, max_size: int, force: bool) -> dict[str, Any]:
         """Write a checkpoint from this process, which can save more than a fork, and check that it loads."""

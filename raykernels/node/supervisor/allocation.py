@@ -53,12 +53,14 @@ class Reporter:
         """Held during a report, so that another call can be kept from crossing one."""
         self._due = asyncio.Event()
         self._sent = Changes()
+        self.on_report: Callable[[], None] = lambda: None
 
     def report(self, *story: str) -> None:
         for text in story:
             log.info("%s", text)
         self._reservation.story += story
         self._due.set()
+        self.on_report()
 
     async def delivered(self, timeout: float | None = None) -> None:
         await self._sent.until(lambda: not self._due.is_set() and not self.lock.locked(), timeout)

@@ -11,8 +11,9 @@ from typing import Protocol
 from ...net.sockets import new_author
 from ...net.tasks import Changes
 from ...wire import codec, jupyter
-from ...wire.history import History
+from ...wire.history import History, shortened
 from ...wire.jupyter import CELLS, CONTENT, HEADER, PARENT, Message
+from ...wire.live import Followed, queued_cell
 from ...wire.ops import Cell, Ended
 from ...wire.session import Channel
 from .clients import Clients, Pending
@@ -122,7 +123,7 @@ class Cells:
     def close_history(self) -> None:
         if first := next(iter(self._unanswered.values()), None):
             self.history.add_fatal(first.message)
-        self.history.finish_all()
+        self.history.finish_all(time.time())
 
     def draw_line(self) -> dict[str, int]:
         """Drop the pending cells, as a restart begins. Returns, for `ended`, where each client's later cells begin."""
@@ -137,7 +138,7 @@ class Cells:
         self._unanswered.clear()
         self._recalled.clear()
         self.forget_process()
-        self.history.finish_all()
+        self.history.finish_all(time.time())
         self._clients.tell_ended(event, self.draw_line() if line is None else line)
         self.changes.notify()
 
@@ -176,6 +177,7 @@ class Cells:
                 self._open[header.msg_id] = self._unanswered[header.msg_id] = _Open(client, message)
                 self._clients.withdraw_announcements()
                 self.on_busy()
+                self.changes.notify()
             elif header.msg_type in ("complete_request", "inspect_request"):
                 self._queries.add(header.msg_id)
             process.send(channel, client, message)
@@ -222,7 +224,8 @@ class Cells:
         if channel != Channel.IOPUB:
             self._reply(channel, client, message)
         elif msg_type != "iopub_welcome" and (msg_type != "status" or self._note_status(message)):
-            self.history.add(msg_type, message)
+            cell = self._open.get(jupyter.header_of(message[PARENT]).msg_id) if msg_type == "execute_input" else None
+            self.history.add(msg_type, message, jupyter.cell_id_of(cell.message) if cell else "")
             self._clients.publish(message, bulk=msg_type in jupyter.BULK)
 
     def _reply(self, channel: Channel, client: str, message: Message) -> None:
@@ -252,7 +255,7 @@ class Cells:
             if idle:
                 self._count_busy_time()
                 del self._open[msg_id]
-                self.history.finish(msg_id)
+                self.history.finish(msg_id, time.time())
                 self.note_activity()
                 self.changes.notify()
         return True
@@ -277,15 +280,29 @@ class Cells:
             self._clients.send(channel, client, reply, after_output=True)
         self.changes.notify()
 
-    def marked_history(self, mark: str) -> list[Cell]:
+    def recent(self) -> list[Cell]:
+        return shortened(self.history.cells())
+
+    def mark(self, mark: str) -> None:
+        """Show clients where, among the messages on iopub, the history now ends."""
         self._clients.publish(
             self._author.write("status", {"execution_state": "busy" if self.busy else "idle", "mark": mark})
         )
-        return self.history.cells()
+
+    def followed(self) -> Followed:
+        cells = self.history.cells()
+        messages = {cell.id: self.history.messages(cell.id) for cell in cells if cell.running}
+        sent = [*(cell.message for cell in self._open.values()), *(message for _, _, message in self.pending)]
+        queued = [
+            queued_cell(message) for message in sent if jupyter.is_shown(message) and _id(message) not in messages
+        ]
+        return Followed(cells, queued, messages, time.time())
 
     def explain(self, explanation: str | None) -> None:
         """Set why cells wait, and say it under the first of them, now or when it comes."""
-        self.explanation = explanation
+        if explanation != self.explanation:
+            self.explanation = explanation
+            self.changes.notify()
         for _, _, message in self.pending if explanation else []:
             if explanation and jupyter.is_shown(message):
                 header = jupyter.header_of(message[HEADER])

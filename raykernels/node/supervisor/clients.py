@@ -34,6 +34,8 @@ FORGET_AFTER = 86400
 """How long unread output is kept for a client that is not the owner."""
 Pending = tuple[Channel, str, jupyter.Message]
 """A client's message that the kernel has not been given yet."""
+LOCAL = "(supervisor)"
+"""The name under which the supervisor itself sends cells."""
 
 
 @dataclass
@@ -67,6 +69,8 @@ def saved_without_clients() -> bytes:
 class Clients:
     def __init__(self, actor_name: str, dispatcher: Dispatcher) -> None:
         self.on_message: Callable[[Channel, str, jupyter.Message], None] = lambda channel, client, message: None
+        self.local: Callable[[Channel, jupyter.Message], None] | None = None
+        """Gets all that a client named `LOCAL` would."""
         self.reword: Callable[[str], str] = lambda text: text
         """Gives a notice or an error as this kernel's users are to see it."""
         self._name, self._dispatcher = actor_name, dispatcher
@@ -154,9 +158,13 @@ class Clients:
             for client in self._clients.values():
                 if client.stream:
                     client.stream.wake()
+        if self.local:
+            self.local(Channel.IOPUB, message)
 
     def send(self, channel: Channel, to: str, parts: jupyter.Message, *, after_output: bool = False) -> None:
-        if client := self._clients.get(to):
+        if to == LOCAL and self.local:
+            self.local(channel, parts)
+        elif client := self._clients.get(to):
             client.ledger.journals[channel].append(parts, after=self._iopub.end if after_output else 0)
             if client.stream:
                 client.stream.wake()
@@ -170,8 +178,11 @@ class Clients:
             self.send(Channel.SHELL, name, [encode(replace(event, shell=received.get(name, 0)))], after_output=True)
 
     def notice(self, text: str, *, good: bool = False, progress: bool = False) -> None:
-        for name in self._clients:
-            self.send(Channel.SHELL, name, [encode_lossy(Notice(self.reword(text), good, progress))])
+        self.tell(Notice(self.reword(text), good, progress))
+
+    def tell(self, notice: Notice) -> None:
+        for name in [*self._clients, LOCAL]:
+            self.send(Channel.SHELL, name, [encode_lossy(notice)])
 
     def announce(self, notices: list[Notice]) -> None:
         """Give notices to the known clients, and to each new one until a cell begins."""

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from ... import logs
 from ...model import FilesLeft
 from ...sync.carry import Carrier, Selection
+from ...sync.folder import Folder
 from ...sync.project import mirror_holding
 from ...sync.service import FileService
 from ...wire.ops import Launch
@@ -39,6 +40,11 @@ class KernelFiles:
     @property
     def workdir(self) -> str | None:
         return str(self.service.cwd) if self.service.cwd else None
+
+    @property
+    def mirror(self) -> Folder | None:
+        root = self.service.cwd and mirror_holding(self.service.cwd, self._scratch)
+        return Folder(self._scratch, str(root.relative_to(self._scratch))) if root else None
 
     @property
     def _tmp(self) -> Path:

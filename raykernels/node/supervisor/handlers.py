@@ -43,7 +43,7 @@ class ForController(_Handlers):
 
     @handler
     async def history(self, op: History) -> list[Cell]:
-        return self._supervisor.cells.history.cells()
+        return self._supervisor.cells.recent()
 
     @handler
     async def park(self, op: Park) -> Status:
@@ -118,7 +118,8 @@ class ForClients(_Handlers):
 
     @handler
     async def history(self, op: ops.MarkedHistory, client: str) -> list[Cell]:
-        return self._supervisor.cells.marked_history(client)
+        self._supervisor.cells.mark(client)
+        return self._supervisor.cells.recent()
 
     @handler
     async def restart(self, op: Restart) -> KernelInfo:
@@ -141,6 +142,20 @@ class ForClients(_Handlers):
         return await outcome(supervisor.between_cells(restore), supervisor.died)
 
     @handler
+    async def undo(self, op: checkpoints.UndoCell) -> str:
+        supervisor = self._supervisor
+        saving.check_has_variables(supervisor)
+
+        async def undo() -> str:
+            assert supervisor.process
+            answer = await saving.ask(supervisor.process, "finish its checkpoints", {"op": "wait_for_checkpoints"})
+            entries = await self._restorer.plan_undo(tuple(answer["cells"]), force=op.force)
+            entry, report = await self._restorer.go_back(entries)
+            return reasons.went_back(entry.checkpoint if entry else None, report)
+
+        return await outcome(supervisor.between_cells(undo), supervisor.died)
+
+    @handler
     async def last_restore(self, op: checkpoints.LastRestore) -> Report:
         return self._restorer.report
 
@@ -161,11 +176,12 @@ class ForKernel(_Handlers):
 
     @handler
     async def history(self, op: History) -> list[Cell]:
-        return self._supervisor.cells.history.cells()
+        return self._supervisor.cells.recent()
 
     @handler
     async def detach(self, op: ops.Detach) -> None:
         await self._supervisor.controller.call(ops.DetachKernel(self._supervisor.id))
+        self._supervisor.clients.tell(ops.Notice("The kernel is detached.", good=True, detached=True))
 
     @handler
     async def probe(self, op: ProbeShm) -> ShmReport:

@@ -199,6 +199,7 @@ class Handover:
             file.seek(0)
             await clients.upload(self._blob("link"), file)
         await supervisor.store_history()
+        await supervisor.unattended.store()
         return sorted(behind)
 
     @handler
@@ -275,6 +276,8 @@ class Handover:
         of_files = await supervisor.host.files.take_over()
         if supervisor.phase == Phase.RESTORING:
             notices = [*([notice] if notice else []), *map(Notice, of_files)]
+            if supervisor.assignment.info.run:
+                await supervisor.unattended.load()
             with tempfile.TemporaryFile() as file:
                 await self._download("link", file)
                 file.seek(0)
@@ -292,3 +295,4 @@ class Handover:
             supervisor.cells.note_activity()
         if supervisor.phase in (Phase.FINISHING, Phase.SAVING, Phase.HANDED_OVER, Phase.RESTORING):
             supervisor.enter(Phase.RUNNING, "the controller says that it stays on this actor")
+            supervisor.unattended.check_cell_has_come()

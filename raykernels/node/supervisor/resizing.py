@@ -27,6 +27,8 @@ class OwnResize:
         self._asked: ResizeKernel | None = None
         """The pending resize, once the controller has been asked for it."""
         self._cancelled: ResizeKernel | None = None
+        self.last_wait: tuple[str, str] | None = None
+        """The token of the last resize that had to wait, whoever asked for it, and what it waited for."""
 
     def merged(self, op: Resize) -> Resize:
         """Two resizes in one cell become one, since the first could move the kernel to another supervisor."""
@@ -45,6 +47,8 @@ class OwnResize:
         self._wanted = wanted
 
     def explain(self, token: str, reason: str) -> None:
+        self.last_wait = token, reason
+        self._cells.changes.notify()
         if self._asked and self._asked.token == token:
             self._cells.explain(f"{reason} {_HOW_TO_CANCEL}")
 

@@ -25,6 +25,7 @@ from ...units import format_resources
 from ...wire.calls import encode_lossy
 from ...wire.checkpoints import RestoreCheckpoint
 from ...wire.ops import Ended, Launch
+from ...wire.runs import blob_of
 from ...wire.service import Assignment, Claim, Status, Totals
 from ...wire.slots import actor_of
 from .allocation import Allocation, Reporter, Reservation
@@ -34,6 +35,7 @@ from .clients import Clients
 from .host import Host
 from .process import Process
 from .resizing import OwnResize
+from .unattended import Unattended
 
 log = logging.getLogger(__name__)
 
@@ -69,6 +71,7 @@ class Supervisor:
         self.changes = self.cells.changes
         self._lifecycle = Lifecycle(info.id, Phase.RESTORING if claim.restoring else Phase.ASSIGNED, self._on_phase)
         self._reporter = Reporter(actor, controller, reservation, self.status)
+        self._reporter.on_report = self.changes.notify
         self.report = self._reporter.report
         size = claim.assignment.request.resources
         self.allocation = Allocation(info, size, reservation, controller, self._reporter, self.cells, self.tasks)
@@ -76,6 +79,9 @@ class Supervisor:
         self.host = make_host(lambda: self.assignment)
         self.host.packages.notice = clients.notice
         self.checkpoints = Checkpoints(lambda: self.assignment, self.host.checkpoints, controller, clients, self.cells)
+        self.unattended = Unattended(info.id, self.cells, clients, self.host.files, lambda: self.assignment.config)
+        self.unattended.on_progress = self.report
+        self.unattended.on_end = self._end_with_run
         self.holds = 0
         """How many checkpoints are to be saved or restored before the next cell runs."""
         self._between_cells = asyncio.Lock()
@@ -105,6 +111,7 @@ class Supervisor:
         self.clients.reword = lambda text: advice.for_user(text) if self.request.grant else text
         self._lasting_tasks.spawn(self._reporter.run())
         self.tasks.spawn(self.checkpoints.keep_publishing())
+        self.tasks.spawn(self.unattended.keep_storing())
         if self.phase == Phase.ASSIGNED:
             self.clients.begin(self.assignment.config.journal)
         self._on_phase()
@@ -133,6 +140,7 @@ class Supervisor:
     def update(self, assignment: Assignment) -> None:
         """Take a new owner or config from the controller. The kernel's size changes only through its allocation."""
         self._assignment = assignment
+        self.changes.notify()
 
     @property
     def request(self) -> Request:
@@ -156,6 +164,8 @@ class Supervisor:
             self.assignment.info,
             state=state,
             resources=self.allocation.size,
+            profile=self.request.profile,
+            run=self.unattended.progress or self.assignment.info.run,
             reserved=self.allocation.is_reserved,
             pid=process.ready.pid if process else None,
             sandbox=process.ready.sandbox if process else None,
@@ -314,6 +324,7 @@ class Supervisor:
             raise self.died()
         self.enter(Phase.RESTARTING, "a client asked")
         self.resizing.cancel()
+        self.unattended.note_restart()
         if launch and (old := self.launch):
             self.launch = replace(old, env=launch.env, packages=launch.packages or old.packages)
         return await self.run(self._restart(self.cells.draw_line()))
@@ -387,6 +398,10 @@ class Supervisor:
             self._lasting_tasks.spawn(self._end(Ended(reason, expected=expected)))
         self.changes.notify()
 
+    def _end_with_run(self, reason: str) -> None:
+        self.is_closed = True
+        self.begin_ending(reason, expected=True)
+
     async def end(self, reason: str, *, expected: bool = False) -> None:
         """Returns once the processes and the resources are gone."""
         self.begin_ending(reason, expected=expected)
@@ -399,6 +414,9 @@ class Supervisor:
         self.host.files.stop()
         self.allocation.reservation.close()
         if self.phase == Phase.ENDING:
+            if self.unattended.progress:
+                self.report()  # so that others can have its resources meanwhile
+                await self.unattended.finish(self._reason or "", LINGER)
             await self.host.files.finish(is_closed=self.is_closed)
         self.report()
 
@@ -451,6 +469,6 @@ class Supervisor:
     async def store_history(self) -> None:
         try:
             if cells := self.cells.history.cells():
-                await self.clients.upload(f"history/{self.id}", io.BytesIO(encode_lossy(cells)))
+                await self.clients.upload(blob_of(self.id, "history"), io.BytesIO(encode_lossy(cells)))
         except RayKernelsError as error:
             log.warning("The outputs of the kernel %s could not be stored: %s", self.id, error)

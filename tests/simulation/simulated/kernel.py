@@ -37,7 +37,7 @@ class Slot:
 class Files:
     """A kernel that has made no file. Its snapshot has the part all the same."""
 
-    workdir = left = None
+    workdir = left = mirror = None
 
     async def adapt(self, launch):
         return launch

@@ -238,10 +238,10 @@ def test_history_keeps_the_end_of_a_flood():
     author, history = jupyter.Author(str), History()
     parent = author.write("execute_request", {})[jupyter.HEADER]
     history.add("execute_input", author.write("execute_input", {"code": "flood()"}, parent))
-    for number in range(5000):
+    for number in range(6000):
         history.add("stream", author.write("stream", {"name": "stdout", "text": f"{number:1000}\n"}, parent))
     [cell] = History(history.cells()).cells()
-    assert cell.code == "flood()" and cell.outputs[0]["text"].endswith(" 4999\n") and cell.cut > 3 * 2**20
+    assert cell.code == "flood()" and cell.outputs[0]["text"].endswith(" 5999\n") and cell.cut > 3 * 2**20
     assert len(json.dumps(cell.outputs)) < 1.1 * MAX_CELL
 
 
