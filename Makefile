@@ -11,7 +11,7 @@ WINDOWS := $(VENV)/wine/python
 CONFINED := $(BIN)/python tests/support/confine.py
 FROM_HERE := RAYKERNELS_TEST_OTHER_PYTHON=$(abspath $(BIN))/python $(CONFINED)
 
-.PHONY: demo test platforms test-oldest test-newest test-windows check lint
+.PHONY: demo test platforms test-oldest test-newest test-windows check lint extension check-extension
 
 # Runs the quickstart on an embedded Ray of its own, and stops that afterwards.
 demo: $(VENV)/.lab
@@ -48,6 +48,18 @@ lint: $(VENV)/.lint $(VENV)/.test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Builds labextension/prebuilt, which is committed. It needs Node 20.
+extension: labextension/node_modules/.package-lock.json
+	cd labextension && npm run --silent lint && npm run --silent build
+
+# Fails if what is committed there was not built from the present source.
+check-extension: extension
+	git diff --exit-code --stat -- labextension/prebuilt
+	test -z "$$(git ls-files --others labextension/prebuilt)"
+
+labextension/node_modules/.package-lock.json: labextension/package-lock.json
+	cd labextension && npm ci --ignore-scripts --no-audit --no-fund --silent
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
@@ -62,6 +74,10 @@ WHEELS = $$($(BIN)/python -m pip config list | sed -n "s/.*\.find-links='\(.*\)'
 $(VENV)/.%: setup.py | $(BIN)/uv
 	echo rfc3987-syntax | $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode $(WHEELS) \
 		--excludes /dev/stdin --editable ".[$*]"
+	@# An editable install leaves out the data files.
+	@mkdir -p $(VENV)/share/jupyter/labextensions $(VENV)/etc/jupyter/jupyter_server_config.d
+	@ln -sfn "$(CURDIR)/labextension/prebuilt" $(VENV)/share/jupyter/labextensions/raykernels
+	@ln -sf "$(CURDIR)/labextension/raykernels.json" $(VENV)/etc/jupyter/jupyter_server_config.d
 	@touch $@
 
 $(OLDEST)/.made: setup.py | $(VENV)/.test

@@ -49,6 +49,16 @@ extras["test"] = [
 ]
 extras["lint"] = ["import-linter", "mypy", "ruff", "types-psutil", "types-PyYAML"]
 
+# The JupyterLab extension is committed as it is built, so that installing needs no Node.
+prebuilt = here / "labextension/prebuilt"
+data_files = [
+    ("etc/jupyter/jupyter_server_config.d", ["labextension/raykernels.json"]),
+    *(
+        (f"share/jupyter/labextensions/raykernels/{file.parent.relative_to(prebuilt)}", [str(file.relative_to(here))])
+        for file in sorted(prebuilt.rglob("*.js*"))
+    ),
+]
+
 setup(
     name="raykernels",
     version=version,
@@ -58,7 +68,8 @@ setup(
     license="Apache-2.0",
     python_requires=">=3.10",
     packages=find_packages(include=["raykernels", "raykernels.*"]),
-    package_data={"raykernels": ["py.typed"]},
+    package_data={"raykernels": ["py.typed", "jupyter/logo.svg"]},
+    data_files=data_files,
     install_requires=[
         f"ray[default,client]>=2.52; {has_ray_wheel}",
         "backports.zstd>=1.0; python_version < '3.14'",
