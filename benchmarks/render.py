@@ -11,7 +11,7 @@ import msgspec
 
 from raykernels.bench import report
 
-PAGE = Path(__file__).parents[1] / "docs/performance.md"
+PAGE = Path(__file__).parents[1] / "docs/concepts/performance.md"
 
 
 def table(rows, found):

@@ -19,7 +19,7 @@ TESTS = Path(__file__).resolve().parents[1] / "tests/support"
 sys.path.insert(0, str(TESTS))
 
 from soaking import leftovers  # noqa: E402
-from soaking.faults import KINDS, Faults  # noqa: E402
+from soaking.faults import KINDS, UPGRADE, Faults  # noqa: E402
 from soaking.site import Site  # noqa: E402
 from soaking.tally import Tally  # noqa: E402
 from soaking.users import Crowd  # noqa: E402
@@ -42,20 +42,20 @@ def busy_seconds():
     return times.user + times.nice + times.system + times.softirq
 
 
-def soak(site, tally, seed, seconds, users, gap, patience):
-    leftovers.check_they_are_seen(site, tally)
+def soak(site, tally, seed, seconds, users, gap, patience, kinds):
     site.start_batch(seed)
     began, burnt = time.monotonic(), busy_seconds()
-    gap = min(gap, seconds / len(KINDS))
+    gap = min(gap, seconds / len(kinds))
     crowd = Crowd(site, tally, seed, users, gap, patience)
     threading.Thread(target=crowd.watch, daemon=True).start()
-    Faults(site, tally, crowd, random.Random(seed)).run(seconds, gap)
+    Faults(site, tally, crowd, random.Random(seed), kinds).run(seconds, gap)
     crowd.finish()
     took = time.monotonic() - began
     tally.count("run", "seconds", round(took))
     tally.count("run", "cores busy", round((busy_seconds() - burnt) / took, 2))
     tally.check_cells(site.ledger.read_text().split())
     tally.check_batch(**site.finish_batch(patience))
+    leftovers.check_they_are_seen(site, tally)
     leftovers.check_none(site, tally)
 
 
@@ -66,14 +66,15 @@ def soak(site, tally, seed, seconds, users, gap, patience):
 @click.option("--gap", default=14.0, show_default=True, help="Sets the pace: about the seconds between faults.")
 @click.option("--patience", default=90.0, show_default=True, help="Seconds after which a call counts as hung.")
 @click.option("--logs", type=click.Path(file_okay=False, path_type=Path), help="Default: a temporary folder.")
-def main(minutes, seed, users, gap, patience, logs):
+@click.option("--without", multiple=True, type=click.Choice([*KINDS, UPGRADE]), help="Leave out a kind of fault.")
+def main(minutes, seed, users, gap, patience, logs, without):
     confine()
     folder = (logs or Path(tempfile.mkdtemp(prefix="soak-"))).absolute()
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / "soak.log").open("w", buffering=1) as log, Site(folder) as site:
+    with (folder / "soak.log").open("w", buffering=1) as log, Site(folder, from_release=UPGRADE not in without) as site:
         tally = Tally(log)
         try:
-            soak(site, tally, seed, minutes * 60, users, gap, patience)
+            soak(site, tally, seed, minutes * 60, users, gap, patience, [kind for kind in KINDS if kind not in without])
         except Exception:
             tally.crashed("the soak")
     click.echo(tally.summary())

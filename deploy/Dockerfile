@@ -14,6 +14,8 @@ RUN apt-get update \
 ENV PIP_NO_CACHE_DIR=1 RAY_USAGE_STATS_ENABLED=0
 COPY setup.py pyproject.toml README.md LICENSE /src/
 COPY raykernels /src/raykernels
+COPY labextension/raykernels.json /src/labextension/
+COPY labextension/prebuilt /src/labextension/prebuilt
 RUN pip install "ray[default,client]==${RAY}" "/src[kuberay]"
 
 # For the head and every group. Add what your kernels import: --build-arg PACKAGES="pandas torch".

@@ -1,4 +1,4 @@
-# A cluster that Ray's own launcher grows, for `ray up deploy/ray-up.yaml`. See docs/deployment.md.
+# A cluster that Ray's own launcher grows, for `ray up deploy/ray-up.yaml`. See docs/operators/deployment.md.
 cluster_name: kernels
 max_workers: 12
 idle_timeout_minutes: 5

@@ -9,7 +9,8 @@ from __future__ import annotations
 from typing import Any, NoReturn
 
 
-def _refuse(*arguments: Any, **options: Any) -> NoReturn:
+def _refuse(self: object, *arguments: Any, **options: Any) -> NoReturn:
+    """Ray checks a call against this signature, less its first parameter."""
     raise RuntimeError("The files of raykernels were upgraded, and the service was not. Run `raykernels up`.")
 
 

@@ -2,33 +2,45 @@
 
 import contextlib
 import errno
+import functools
+import os
 import queue
 import random
+import subprocess
 import threading
 import time
 
 import psutil
+from support import cli
 
 from .site import WORKERS
 from .tally import Fault
 
 KINDS = ("kernel", "actor", "spare", "template", "preemptor", "relay", "controller", "node", "link", "disk")
+KINDS += ("store_full", "store_read_only", "store_damaged", "drain", "head")
+UPGRADE = "upgrade"
+"""This one comes first, and only once."""
 FIND_WITHIN = 60
 
 
 class Faults:
-    def __init__(self, site, tally, crowd, chance):
+    def __init__(self, site, tally, crowd, chance, kinds):
         self._site, self._tally, self._crowd, self._chance = site, tally, crowd, chance
+        self._kinds = kinds
         self._repairs = {}
 
     def run(self, seconds, gap):
         end = time.monotonic() + seconds
+        if self._site.is_old:
+            time.sleep(gap)
+            self._lasting(UPGRADE, self._site.upgrade)
         for dealt, kind in enumerate(self._deal()):
-            if dealt >= len(KINDS) and time.monotonic() > end:
+            if dealt >= len(self._kinds) and time.monotonic() > end:
                 break
             time.sleep(self._chance.uniform(0, gap))
-            if repair := self._repairs.get(kind):
-                repair.join()
+            for other, repair in self._repairs.items():  # An operator mends the store before they put the service up.
+                if other == kind or (other.startswith("store") and kind.startswith(("store", "head"))):
+                    repair.join()
             deadline = time.monotonic() + FIND_WITHIN
             while not getattr(self, f"_{kind}")(self._someone_in_the_middle(gap)):
                 if time.monotonic() > deadline:
@@ -39,7 +51,7 @@ class Faults:
 
     def _deal(self):
         while True:
-            yield from self._chance.sample(KINDS, len(KINDS))
+            yield from self._chance.sample(self._kinds, len(self._kinds))
 
     def _someone_in_the_middle(self, seconds):
         """A start or a move is brief, so a fault that came at a random time would seldom meet one."""
@@ -129,13 +141,58 @@ class Faults:
         network.go_half_open() if how == "half-open" else network.cut(stay_down=how == "down")
         return self._repair_later(fault, self._chance.uniform(0.5, 3), lambda: setattr(network, "up", True))
 
+    def _lasting(self, kind, strike, target="", detail=""):
+        fault = self._record(kind, target, detail)
+        strike()
+        fault.ended = time.time()
+        self._tally.note(f"REPAIRED {kind}")
+        return True
+
+    def _head(self, user):
+        return self._lasting("head", self._site.replace_head)
+
+    def _drain(self, user):
+        site, name = self._site, self._chance.choice(WORKERS)
+        node = site.node_id(name)
+
+        def drain():
+            said = cli("drain", node, "--deadline=20s", check=False, timeout=180)
+            self._tally.note(f"{said.stdout}{said.stderr}")
+            site.cluster.nodes[name].kill()
+
+        self._lasting("drain", drain, node[:8], name)
+        site.add_node(name)
+        return True
+
     def _disk(self, user):
-        fault, filler = self._record("disk"), self._site.scratch / "filler"
-        assert filler.parent.is_mount()
+        return self._fill("disk", self._site.scratch)
+
+    def _store_full(self, user):
+        return self._fill("store_full", self._site.store)
+
+    def _fill(self, kind, disk):
+        fault, filler = self._record(kind), disk / "filler"
+        assert disk.is_mount()
         with filler.open("wb", buffering=0) as file:
             try:
                 while True:
-                    file.write(bytes(2**16))
+                    file.write(bytes(2**20))
             except OSError as error:
                 assert error.errno == errno.ENOSPC
         return self._repair_later(fault, self._chance.uniform(3, 8), filler.unlink)
+
+    def _store_read_only(self, user):
+        fault, store = self._record("store_read_only"), self._site.store
+        subprocess.run(["mount", "--bind", "-o", "ro", store, store], check=True)
+        unmount = functools.partial(subprocess.run, ["umount", "--lazy", store], check=True)
+        return self._repair_later(fault, self._chance.uniform(3, 8), unmount)
+
+    def _store_damaged(self, user):
+        """Garble a kernel's record, or a piece of one of its checkpoints."""
+        state, info = self._site.store / "state", user.info
+        files = [*state.glob(f"records/{info.id}.json"), *state.glob(f"checkpoints/{info.id}/*")] if info else []
+        with contextlib.suppress(FileNotFoundError, IndexError), (file := random.choice(files)).open("r+b") as opened:
+            self._record("store_damaged", info.name, str(file.relative_to(state)))  # It is never repaired.
+            opened.seek(os.fstat(opened.fileno()).st_size // 2)
+            return opened.write(b"\xff" * 16)
+        return False

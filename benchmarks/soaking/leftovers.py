@@ -33,8 +33,8 @@ def _of_kernels(site):
     """While the service is up, it keeps spares and prewarmed kernels."""
     processes, actors = list(_processes()), site.actors("kernel-")
     nodes = [node for _, _, node in actors]
-    patterns = [(site.cluster.folder, "home/state/*/snapshots/*"), (site.cluster.folder, "home/state/*/uploads/*")]
-    patterns += [(site.cluster.folder, "home/state/*/checkpoints/*/*")]
+    stored = ("snapshots/*", "uploads/*", "checkpoints/*/*", "runs/*.files")
+    patterns = [(site.store, f"state/{pattern}") for pattern in stored]
     patterns += [(site.scratch, "*/.packages/tmp*"), *((disk, f"*/{CLAIMED}") for disk in site.disks.values())]
     return {
         "reservation": site.ray("driver.reservations()"),

@@ -17,11 +17,19 @@ REASONS = {
     "actor": "its actor (died|or its Ray cluster ended)",
     "spare": "its actor (died|or its Ray cluster ended)",
     "node": "left the cluster|its actor or its Ray cluster ended",
-    "disk": "No space left",
+    "head": "its actor or its Ray cluster ended|ended with its cluster",
+    "drain": "left the cluster|its node was drained|its actor or its Ray cluster ended",
+    "disk": "No space left|too little room|is full",
+    "store_full": "No space left",
+    "store_read_only": "Read-only file system",
+    "store_damaged": "damaged",
 }
 """The faults that may end a kernel or fail a call, and what the reason must then say. Others may cost nothing."""
 ASKED_FOR = ("it was closed", "it was restarted while hibernated", "This kernel has no checkpoint")
 """The last is the end of a revival that had nothing to restore."""
+OPEN_A_LINK = ("start", "visit", "restart", "restore", "fork", "branch", "notebook", "private_ray")
+OF_ANY_CALL = ("spare", "node", "drain", "head", "upgrade")
+OF_STORAGE = ("disk", "store_full", "store_read_only")
 
 
 @dataclass
@@ -61,6 +69,14 @@ class Tally:
     def crashed(self, who):
         self.violate("exception", f"{who} met an exception that is not the API's.", traceback.format_exc())
 
+    def felt(self, since, *kinds):
+        return any(fault.kind in kinds and fault.felt(since, time.time()) for fault in self.faults)
+
+    def check_file(self, name, lines, written, details=str):
+        """`lines` is the user's copy of a file that the kernel holds open, and must have all that it has written."""
+        if [line for line in lines if line in written] != written:
+            self.violate("file", f"{name} wrote {written}, and its user's copy has {lines}.", details())
+
     def check_output(self, token, heard, printed, whole):
         """A cell that was cut short may have lost only its end."""
         if heard != (printed if whole else printed[: len(heard)]):
@@ -90,9 +106,11 @@ class Tally:
 
         Only one that opens a new link may fail for want of the network.
         """
-        dials = action in ("start", "visit", "restart", "restore") and isinstance(error, ClusterUnreachable)
+        dials = action in OPEN_A_LINK and isinstance(error, ClusterUnreachable)
         for fault in reversed(self.faults):
-            struck = {"spare": True, "node": True, "disk": REASONS["disk"] in str(error), "link": dials, "relay": dials}
+            struck = {**dict.fromkeys(OF_ANY_CALL, True), "link": dials, "relay": dials}
+            struck |= {kind: re.search(REASONS[kind], str(error)) for kind in OF_STORAGE}
+            struck["store_damaged"] = fault.target == name and REASONS["store_damaged"] in str(error)
             if struck.get(fault.kind, fault.target == name) and fault.felt(since, time.time()):
                 return self.count("calls that a fault failed", action)
         self.violate("failure", f"No fault explains that {action} of {name} raised {error!r}", details())

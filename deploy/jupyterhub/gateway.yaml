@@ -1,4 +1,4 @@
-# The gateway, for JupyterHub's namespace. It needs the Secret raykernels-gateway: see docs/deployment.md.
+# The gateway, for JupyterHub's namespace. It needs the Secret raykernels-gateway: see docs/operators/deployment.md.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

@@ -1,5 +1,5 @@
 # Values for JupyterHub's Helm chart: users' servers get their kernels from the cluster `kernels` in the
-# namespace `ray`, through the gateway in gateway.yaml. See docs/deployment.md.
+# namespace `ray`, through the gateway in gateway.yaml. See docs/operators/deployment.md.
 hub:
   services:
     raykernels:  # the chart makes its token, and keeps it in the Secret `hub`

@@ -53,7 +53,7 @@ function activate(
       label,
       execute: () => run(current()!),
       isEnabled: () => Boolean(current()?.status) && !(name === 'detach' && current()?.status?.is_detached),
-      isToggled: () => name === 'detach' && Boolean(current()?.status?.is_detached)
+      isToggled: name === 'detach' ? () => Boolean(current()?.status?.is_detached) : undefined
     });
   }
   commands.addCommand('raykernels:panel', {

@@ -1,7 +1,7 @@
 /** The kernel's state, and its use against its grant, in a notebook's toolbar. */
 
 import { NotebookPanel } from '@jupyterlab/notebook';
-import { ellipsesIcon, ReactWidget, ToolbarButtonComponent, UseSignal } from '@jupyterlab/ui-components';
+import { caretDownIcon, ReactWidget, ToolbarButtonComponent, UseSignal } from '@jupyterlab/ui-components';
 import { Menu } from '@lumino/widgets';
 import * as React from 'react';
 
@@ -23,6 +23,7 @@ export function addToToolbar(panel: NotebookPanel, kernel: NotebookKernel, menu:
       return;
     }
     shape = wanted;
+    panel.toggleClass('rk-mod-ray', Boolean(shape));
     item?.dispose();
     item = null;
     if (shape) {
@@ -68,7 +69,7 @@ function Item({ kernel, menu }: { kernel: NotebookKernel; menu: Menu }): JSX.Ele
       </button>
       <span ref={anchor}>
         <ToolbarButtonComponent
-          icon={ellipsesIcon}
+          icon={caretDownIcon}
           tooltip="Checkpoints, and more for this Ray kernel"
           onClick={openMenu}
         />
@@ -82,6 +83,9 @@ function Meter({ name, used, granted }: { name: string; used?: number; granted: 
   const figures = [used, granted || undefined]
     .filter(value => value !== undefined)
     .map(value => format.amount(name, value));
+  if (figures.length === 2 && figures[0].slice(-3) === figures[1].slice(-3) && name === 'memory') {
+    figures[0] = figures[0].slice(0, -4); // The unit is said once.
+  }
   return (
     <span className="rk-Meter" data-resource={name} data-full={name === 'memory' && share > NEARLY_FULL}>
       <span>

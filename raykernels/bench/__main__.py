@@ -13,7 +13,7 @@ import click
 from ..errors import InvalidRequest, RayKernelsError
 
 DEFAULT = ("start", "latency", "bandwidth", "throughput", "memory")
-OTHERS = ("many", "scale", "files", "packages", "state", "share", "sandbox", "private", "shm")
+OTHERS = ("many", "scale", "files", "packages", "state", "share", "sandbox", "private", "lab", "shm")
 _NEED_NO_CLUSTER = {"shm"}
 
 

@@ -55,7 +55,7 @@ class Row(Struct, frozen=True):
     ratio: float
     meaning: str
     target: str = ""
-    """The ratio that is aimed for, such as "10 or more"."""
+    """The ratio that is aimed for, such as "10 or more". Only the JSON has it."""
 
 
 def times_less(

@@ -14,4 +14,4 @@ def measure(bench: Bench) -> list[Row]:
         bench.interleave("Warming up", trials, 20)
         settle()
         found = bench.interleave(what, trials, 100 * bench.runs)
-    return [times_as_much(what, "ms", found[OURS], found[LOCAL], target="1.3 or less")]
+    return [times_as_much(what, "ms", found[OURS], found[LOCAL], target="1.15 or less")]

@@ -15,7 +15,13 @@ from msgspec import Struct
 
 from .harness import Figure, Row
 
-COLUMNS = ("Measure", "Ours", "Beside", "Ratio", "Target")
+COLUMNS = ("Measure", "Ours", "Beside", "Ratio")
+_OPPOSITES = {
+    "times faster": "times slower",
+    "times as fast": "times slower",
+    "times as long": "times faster",
+    "times fewer bytes": "times more bytes",
+}
 
 
 def _machine() -> str:
@@ -42,9 +48,18 @@ def _figure(figure: Figure, unit: str) -> str:
     return f"{figure.label}: {number(figure.median)} {unit}{spread}"
 
 
+def in_words(row: Row) -> str:
+    """Say "1.6 times slower", and not "0.63 times faster"."""
+    if 0 < row.ratio < 1 and row.meaning in _OPPOSITES:
+        return f"{number(1 / row.ratio)} {_OPPOSITES[row.meaning]}"
+    if row.meaning == "of it" or (row.ratio < 1 and row.meaning == "times as much"):
+        return f"{number(100 * row.ratio)}% of it"
+    return f"{number(row.ratio)}{'' if row.meaning.startswith('%') else ' '}{row.meaning}"
+
+
 def cells(row: Row) -> tuple[str, ...]:
     ours = _figure(row.ours, row.unit).removeprefix("raykernels: ")
-    return row.measure, ours, _figure(row.baseline, row.unit), f"{number(row.ratio)} {row.meaning}", row.target
+    return row.measure, ours, _figure(row.baseline, row.unit), in_words(row)
 
 
 def show(report: Report, as_json: bool) -> None:
@@ -80,11 +95,12 @@ def plot(rows: Sequence[Row], file: Path) -> None:
     axes = canvas.subplots()
     colours = ["#2a7ab0" if value >= 1 else "#d9822b" for value in values]
     bars = axes.barh(range(len(rows)), [value - 1 for value in values], left=1, color=colours)
-    axes.bar_label(bars, [number(value) for value in values], padding=3, fontsize=9)
+    labels = [number(value) if value >= 1 else f"{number(1 / value)} worse" for value in values]
+    axes.bar_label(bars, labels, padding=3, fontsize=9)
     axes.set_yticks(range(len(rows)), [f"{row.measure}, beside {row.baseline.label}" for row in rows], fontsize=9)
-    axes.set(xscale="log", xlim=(min([1, *values]) / 2, max([1, *values]) * 2), ylim=(len(rows) - 0.4, -0.6))
-    axes.set_xlabel("How many times better raykernels is (below 1, worse)")
-    axes.xaxis.set_major_formatter("{x:g}")
+    axes.set(xscale="log", xlim=(min([1, *values]) / 4, max([1, *values]) * 2), ylim=(len(rows) - 0.4, -0.6))
+    axes.set_xlabel("How many times better raykernels is, or worse")
+    axes.xaxis.set_major_formatter(lambda value, _: f"{max(value, 1 / value):g}")
     axes.xaxis.set_minor_formatter("")
     axes.axvline(1, color="black", linewidth=0.8)
     axes.spines[["top", "right"]].set_visible(False)

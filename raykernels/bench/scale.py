@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
+import functools
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
+from ..client import loop
+from ..client.bridge.link import Link
 from ..client.discovery import booting, clusters
 from ..client.kernel import Kernel
 from ..cluster.bootstrap.orders import QUIET
 from ..errors import RayKernelsError
 from ..units import format_size
+from ..wire import ops
 from . import start
 from .harness import OURS, SLIVER, Bench, Figure, Row, client_of, run_cell, settle, times_as_much
 from .latency import CELL
@@ -71,8 +76,9 @@ def _shared(bench: Bench) -> list[Row]:
     try:
         few, many = round_trip(FEW), round_trip(SHARING)
         time.sleep(WATCH_FOR)  # a kernel is watched more closely for its first idle seconds
-        ours = _ours(_head(alive[0].info().pid))[1]
+        actors, ours = _ours(alive[0])
         cpu = bench.interleave("Idle CPU", {OURS: idle_cpu}, bench.runs // 2 + 1)[OURS]
+        limits = list(_limits(bench, actors, alive))
     finally:
         with ThreadPoolExecutor(8) as threads:
             list(threads.map(Kernel.close, alive))
@@ -80,7 +86,53 @@ def _shared(bench: Bench) -> list[Row]:
     return [
         times_as_much(f"Round trip with {what}", "ms", many, few, target="1.2 or less"),
         times_as_much(f"Idle CPU with {what}", "% of a core", cpu, core, "of it", "0.1 or less"),
+        *limits,
     ]
+
+
+def _limits(bench: Bench, actors: list[psutil.Process], alive: list[Kernel]) -> Iterator[Row]:
+    """The relay and the controller each run on one thread. So each can do what its CPU time for one unit allows."""
+
+    def per_core(what: str, unit: str, name: str, work: Callable[[], float]) -> Row:
+        [pid] = [actor.pid for actor in actors if actor.cmdline()[0].startswith(f"ray::{name}")]
+        bench.progress(what, 0, 1)
+        began, before = time.monotonic(), _seconds([pid])
+        done = work()
+        took, used = time.monotonic() - began, _seconds([pid]) - before
+        alone, here = Figure.of("with a core to itself", [done / used]), Figure.of("here", [done / took])
+        return times_as_much(what, unit, alone, here, "times as many")
+
+    def flood(ask: Callable[[Link], Awaitable[object]]) -> float:
+        async def keep_asking(link: Link) -> int:
+            count = 0
+            while time.monotonic() < end:
+                await ask(link)
+                count += 1
+            return count
+
+        async def all_ask() -> int:
+            return sum(await asyncio.gather(*(keep_asking(kernel._bridge.link) for kernel in alive[::5])))
+
+        end = time.monotonic() + WATCH_FOR / 2
+        return loop.run(all_ask())
+
+    def idle() -> float:
+        time.sleep(WATCH_FOR)
+        return WATCH_FOR * len(alive)
+
+    def start_many() -> float:
+        for _ in range(FEW * 5):
+            bench.start(num_cpus=SLIVER / 2, shared_actor=True).close()
+        return FEW * 5
+
+    yield per_core("Idle kernels, for the relay", "kernels", "Relay", idle)
+    yield per_core("Idle kernels, for the controller", "kernels", "Controller", idle)
+    # A question to a kernel and its answer are two messages.
+    ask_kernel = functools.partial(flood, lambda link: link.call(ops.Describe()))
+    yield per_core("Messages through the relay", "messages/s", "Relay", lambda: 2 * ask_kernel())
+    ask_controller = functools.partial(flood, lambda link: link.ask(ops.ListProfiles()))
+    yield per_core("Calls to the controller", "calls/s", "Controller", ask_controller)
+    yield per_core("Starts and closes, for the controller", "kernels/s", "Controller", start_many)
 
 
 def _growing(bench: Bench) -> list[Row]:
@@ -108,7 +160,7 @@ def _growing(bench: Bench) -> list[Row]:
             crowded = timings(f" and {MANY - FEW} bare actors")
             bare = keep(IDLE)
             grow(IDLE)
-            cpu = _cpu(bench, _head(alive[0].info().pid), bare)
+            cpu = _cpu(bench, alive[0], bare)
         grow(MANY)
         many = timings("")
     rows = []
@@ -138,21 +190,16 @@ def _bare_actors(bench: Bench, count: int) -> Iterator[Callable[[int], list[int]
         yield keep
 
 
-def _head(kernel_pid: int | None) -> psutil.Process:
-    """The child of ours from which the whole embedded cluster descends."""
-    line = psutil.Process(kernel_pid).parents()
-    return line[line.index(psutil.Process()) - 1]
-
-
-def _ours(head: psutil.Process) -> tuple[list[psutil.Process], list[int]]:
-    """Return our actors, and the pids of those and of all below them."""
-    actors = [process for process in head.children(recursive=True) if "".join(process.cmdline()[:1]).startswith(_OURS)]
+def _ours(kernel: Kernel) -> tuple[list[psutil.Process], list[int]]:
+    """Return our actors on a kernel's node, and the pids of those and of all below them."""
+    raylet = next(process for process in psutil.Process(kernel.info().pid).parents() if process.name() == "raylet")
+    actors = [process for process in raylet.children() if "".join(process.cmdline()[:1]).startswith(_OURS)]
     return actors, [process.pid for actor in actors for process in (actor, *actor.children(recursive=True))]
 
 
-def _cpu(bench: Bench, head: psutil.Process, bare_pids: list[int]) -> Row:
+def _cpu(bench: Bench, kernel: Kernel, bare_pids: list[int]) -> Row:
     """Compare idle CPU use over the same seconds, since Ray's workers drift by more than the difference."""
-    actors, ours = _ours(head)
+    actors, ours = _ours(kernel)
     samples = []
     for run in range(bench.runs):
         bench.progress("Idle CPU", run, bench.runs)

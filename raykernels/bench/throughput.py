@@ -26,6 +26,12 @@ def speed(client: BlockingKernelClient) -> float:
     return BUFFER / 1000 / run_cell(client, SEND_BUFFER, timeout=600)
 
 
+def _rate(transfer: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    transfer()
+    return BUFFER / 1e6 / (time.perf_counter() - began)
+
+
 def measure(bench: Bench) -> list[Row]:
     what = "A 64 MiB buffer"
     with (
@@ -36,17 +42,22 @@ def measure(bench: Bench) -> list[Row]:
     ):
         for client in (ours, local):
             run_cell(client, MAKE_BUFFER)
+        kernel.push(pushed=(data := bytearray(os.urandom(BUFFER))))
         trials = {
             OURS: functools.partial(speed, ours),
+            "push": lambda: _rate(lambda: kernel.push(pushed=data)),
+            "pull": lambda: _rate(lambda: kernel.pull("pushed")),
             WHOLE: functools.partial(bare, BUFFER),
             PIECES: functools.partial(bare, PIECE),
             LOCAL: functools.partial(speed, local),
         }
         settle()
         found = bench.interleave(what, trials)
+    pairs = [(what, OURS, WHOLE, "0.8 or more"), (what, OURS, PIECES, "0.7 or more"), (what, OURS, LOCAL, "")]
+    pairs += [(f"{way} of 64 MiB", way, PIECES, "0.7 or more") for way in ("push", "pull")]
     return [
-        times_as_much(what, "MB/s", found[OURS], found[label], "times as fast", target)
-        for label, target in ((WHOLE, "0.8 or more"), (PIECES, ""), (LOCAL, ""))
+        times_as_much(title, "MB/s", found[ours], found[theirs], "times as fast", target)
+        for title, ours, theirs, target in pairs
     ]
 
 

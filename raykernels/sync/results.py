@@ -13,6 +13,7 @@ from ..units import format_size
 from .carry import MAX_FILES, walk
 from .folder import Folder, Inside, printable
 from .rules import OURS, Rules, beside
+from .writers import BeingWritten, Writers
 
 _MAX_NAMED = 50
 
@@ -122,7 +123,8 @@ def place(project: Folder, path: str, content: IO[bytes], mode: int, since: int,
             found = inside.look(name)
             if found and found.kind == "file" and _digest(inside, name) == digest:
                 return None
-            if found and (found.kind != "file" or (found.changed >= since and ours.get(path) != found.changed)):
+            is_changed = found and found.changed >= since and ours.get(path) != found.changed
+            if found and (found.kind != "file" or is_changed or _is_being_written(inside, name)):
                 path = beside(path, digest[:6])
                 name = path.rpartition("/")[2]
             os.replace(inside.at(draft), inside.at(name), src_dir_fd=inside.fd, dst_dir_fd=inside.fd)
@@ -131,6 +133,16 @@ def place(project: Folder, path: str, content: IO[bytes], mode: int, since: int,
         if stamp := inside.look(name):
             ours[path] = stamp.changed
     return path
+
+
+def _is_being_written(inside: Inside, name: str) -> bool:
+    """A program that has the file open would go on writing to the replaced one, and lose that."""
+    with inside.open(name) as file:
+        try:
+            Writers().exclude(file.fileno())
+        except BeingWritten:
+            return True
+    return False
 
 
 def _digest(inside: Inside, name: str) -> str:

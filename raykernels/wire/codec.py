@@ -26,6 +26,8 @@ MAX_PARTS = 50_000
 _MAX_HEADER = 2**20
 _MAX_RUNS = 10_000
 _WINDOW_LOG = 22
+_LARGE = 2**_WINDOW_LOG // 2
+"""A part this long is not compressed if a sample of it does not shrink. A shorter one may be a repeat."""
 _SAMPLE = 2048
 _PLAIN_FIRST = 3072
 """A channel's first bytes, up to this many, go uncompressed: a compressor costs a millisecond and a megabyte."""
@@ -68,8 +70,7 @@ class Writer:
         segments = list(_segments(parts))
         header = encode((dropped, [len(data) << 2 | flags for data, flags in segments]))
         for data in (len(header).to_bytes(4, "big") + header, *(data for data, _ in segments)):
-            # What is longer than zstd's window cannot be found again, so nothing is lost by passing it by.
-            self._queue.append((data, len(data) > 2**_WINDOW_LOG))
+            self._queue.append((data, len(data) >= _LARGE))
             self.queued += len(data)
 
     def take(self, limit: int) -> tuple[Part, bool, int]:

@@ -68,7 +68,8 @@ def site(release, tmp_path_factory):
 
         replaced.upgrade()
         listed_before_up = replaced.cli_json("ls", env={**cluster.env, "RAYKERNELS_HOME": str(folder / "new home")})
-        report = replaced.cli_json("up", env=cluster.env)
+        (folder / "config.toml").write_text(f"{CONFIG}burst = 0\n")  # The old controller is asked about the change.
+        report = replaced.cli_json("up", "--config", folder / "config.toml", env=cluster.env)
 
         patch = stack.enter_context(pytest.MonkeyPatch.context())
         for name, setting in cluster.env.items():

@@ -41,6 +41,18 @@ def test_trials_take_turns_and_give_quartiles():
     assert found == {"a": Figure("a", 5, 4, 8, 5), "b": Figure("b", 6, 3, 7, 5)}
 
 
+@pytest.mark.parametrize(
+    ("compare", "ours", "theirs", "said"),
+    [
+        (times_less, 8, 5, "1.60 times slower"),
+        (times_less, 5, 8, "1.60 times faster"),
+        (times_as_much, 5, 8, "1.60 times faster"),
+    ],
+)
+def test_a_ratio_is_never_said_as_a_fraction(compare, ours, theirs, said):
+    assert report.in_words(compare("", "ms", Figure.of("", [ours]), Figure.of("", [theirs]))) == said
+
+
 def test_the_chart_knows_that_more_is_better_only_for_rates():
     small, large = Figure.of("ours", [2]), Figure.of("theirs", [8])
     assert report.advantage(times_as_much("", "ms", small, large)) == 4

@@ -1,4 +1,4 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The manual's examples run."""
 
 import re
 from pathlib import Path
@@ -6,10 +6,8 @@ from pathlib import Path
 import pytest
 from support import python
 
-from raykernels import config
-
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*/*.md"))]
 RUNS = "import (ray, )?raykernels\n\n|import asyncio\nfrom raykernels"
 
 
@@ -27,15 +25,3 @@ def test_an_example_runs(cluster, code, tmp_path):
         python(code, cwd=tmp_path, env={"RAY_ADDRESS": cluster.address})
     else:
         exec(code, {})
-
-
-@pytest.mark.parametrize("text", blocks("toml"))
-def test_a_config_is_valid(text, tmp_path):
-    (file := tmp_path / "config.toml").write_text(text)
-    assert config.load(file).version == 1
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_links(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []

@@ -1,4 +1,4 @@
-"""A short soak, and that its checks can fail. It tries those for leftovers by itself, as it begins."""
+"""A short soak, and that its checks can fail. It tries those for leftovers by itself."""
 
 import io
 import subprocess
@@ -16,12 +16,13 @@ BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 @pytest.mark.timeout(600)
 def test_a_short_soak():
     command = [sys.executable, BENCHMARKS / "soak.py", "--minutes=0.15", "--users=3"]
+    command += [f"--without={kind}" for kind in ("upgrade", "head", "drain")]  # Each is slow, and has its own test.
     done = subprocess.run(command, capture_output=True, text=True)
     if "needs namespaces of its own" in done.stderr:
         pytest.skip("this system allows no namespaces")
     assert done.returncode == 0, done.stdout + done.stderr
     summary = dict(line.split(": ") for line in done.stdout.splitlines())
-    assert len(summary["faults"].split(", ")) == 10 and not summary["cells"].startswith("acknowledged 0")
+    assert len(summary["faults"].split(", ")) == 13 and not summary["cells"].startswith("acknowledged 0")
 
 
 @pytest.fixture
@@ -54,6 +55,9 @@ def ended(reason, node="cd34", at=5):
         ("output", ["cell", "1\n", "1\n2\n", True], ["output"]),
         ("output", ["cell", "2\n", "1\n2\n", False], ["output"]),
         ("variables", ["cell", ["b"], ["a", "b"]], ["variables"]),
+        ("file", ["kernel", ["a", "cut short", "b"], ["a", "b"]], []),
+        ("file", ["kernel", ["a"], ["a", "b"]], ["file"]),
+        ("file", ["kernel", ["a", "a", "b"], ["a", "b"]], ["file"]),
         ("batch", [9, 0, 1, 0], ["batch"]),
     ],
 )

@@ -1,12 +1,14 @@
 """A real JupyterHub, with the gateway as its service. Ada's server uses raykernels itself; Bo's is in gateway mode."""
 
 import contextlib
+import json
 import os
 import sys
 from pathlib import Path
 
 import psutil
 import pytest
+import websocket
 from support import free_port, until
 from users_support import Notebook, Server, call, shared_site, site  # noqa: F401
 
@@ -54,6 +56,7 @@ def prepare(spawner):
     else:
         token = lambda spawner: spawner.api_token
         spawner.environment = {{"JUPYTER_GATEWAY_URL": url, "JUPYTER_GATEWAY_AUTH_TOKEN": token}}
+    spawner.args = [*spawner.args, "--ServerApp.jpserver_extensions=raykernels.lab=True"]
     spawner.environment["JUPYTER_NO_CONFIG"] = "1"  # without JupyterLab's extensions it starts sooner
 
 
@@ -106,6 +109,13 @@ def test_two_users_run_cells_and_their_kernels_go_with_their_servers(site, hub):
         ours = {name for name, each in offered["kernelspecs"].items() if "raykernels" in each["spec"]["metadata"]}
         assert (offered["default"], ours) == ("small", {"small", "locked", "special"})
         assert "python3" in offered["kernelspecs"]
+        panel = call("GET", f"{hub.url}/user/ada/raykernels/cluster", ADMIN).json()["value"]
+        assert [kernel["info"]["namespace"] for kernel in panel["kernels"]] == ["ada"]
+        events = f"{hub.url.replace('http', 'ws')}/user/ada/raykernels/events"
+        with contextlib.closing(websocket.create_connection(events, header=[f"Authorization: token {ADMIN}"])) as told:
+            [started] = call("GET", f"{hub.url}/user/ada/api/kernels", ADMIN).json()
+            told.send(json.dumps({"order": "watch", "key": "", "kernel": started["id"]}))
+            assert json.loads(told.recv())["status"]["profile"] == "special"
         refused = call("POST", f"{hub.url}/user/bo/api/kernels", ADMIN, json={"name": "special"})
         assert refused.status_code == 403, refused.text
         with hub.notebook("ada", "small") as second:

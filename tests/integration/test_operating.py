@@ -26,7 +26,7 @@ from raykernels import config
 from raykernels.cli import cli
 from raykernels.client.bridge import link
 
-GUIDE = (Path(__file__).parents[2] / "docs/operating.md").read_text()
+GUIDE = (Path(__file__).parents[2] / "docs/operators/operating.md").read_text()
 CONFIG = """
 state_dir = "{state}"
 park_after = 1

@@ -27,7 +27,7 @@ from raykernels.config import Config
 from raykernels.jupyter import kernelspec
 from raykernels.model import Grant, Request
 from raykernels.net.connection import Connection, CurveTransport, Keys
-from raykernels.wire import checkpoints, health, ops, users
+from raykernels.wire import checkpoints, health, live, ops, runs, users
 from raykernels.wire import service as internal
 
 # ruff: noqa: F811
@@ -54,6 +54,11 @@ def about(kernel):
         ops.ResizeKernel(kernel.id, {"CPU": 0.5}),
         ops.HibernateKernel(kernel.id),
         ops.KernelHistory(kernel.id),
+        runs.ReadStored(kernel.id, "history"),
+        runs.StoreRun(kernel.id),
+        runs.ReleaseRun(kernel.id),
+        live.Survey(kernel.namespace),
+        live.Survey("bob", kernel.id),
         ops.Explain(kernel.id),
         checkpoints.ListCheckpoints(kernel.namespace, kernel.id),
         checkpoints.RemoveCheckpoint(kernel.namespace, "prepared"),

@@ -569,7 +569,7 @@ class Follower:
                 return
             if self.error:
                 return outbox.fail(self.error, everything=True)
-            if asleep and any(item.channel == Channel.SHELL for item in outbox):
+            if asleep and outbox.needs_kernel:
                 self._wake()
         reason = self._progress or (self.info.reason if asleep or self._slow else None)
         if broken := bool(down and self._loop.time() > down + 5):

@@ -61,6 +61,21 @@ class Outbox:
     def has_cells(self) -> bool:
         return any(item.header.msg_type in CELLS for item in self._items)
 
+    @property
+    def needs_kernel(self) -> bool:
+        """Whether a message is worth waking the kernel for.
+
+        JupyterLab asks for the state of all widgets whenever a notebook is opened. That waits, unless there are some.
+        """
+        asking: set[object] = set()
+        for item in self._items:
+            content = jupyter.loads(item.message[CONTENT]) if item.header.msg_type.startswith("comm_") else {}
+            if content.get("target_name") == "jupyter.widget.control" and not self._traffic.has_comms:
+                asking.add(content.get("comm_id"))
+            if item.channel == Channel.SHELL and content.get("comm_id") not in asking:
+                return True
+        return False
+
     def put(self, channel: Channel, message: Message, header: jupyter.Header) -> bool:
         """Send a message, or keep it. Returns False if it has to wait."""
         if self.flowing and (channel != Channel.SHELL or not (self._items or self._workdir)):

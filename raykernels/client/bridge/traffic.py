@@ -90,6 +90,8 @@ class Traffic:
         self.last_cell = 0
         """The execution count of the last cell that began, whichever client sent it."""
         self.cells_begun = 0
+        self.has_comms = False
+        """Whether the kernel has been seen to open a comm, as it does for each widget."""
         self.unshown: list[Notice] = []
         """The notices that wait for a cell to be shown under."""
         self.explain: Callable[[dict[str, Any]], str | None] | None = None
@@ -125,6 +127,7 @@ class Traffic:
         if channel == Channel.IOPUB:
             for subscriber in list(self.subscribers):
                 asyncio.get_running_loop().call_soon(subscriber, jupyter.as_dict(message))
+            self.has_comms |= msg_type == "comm_open"
             if msg_type == "execute_input":
                 self._running = message
                 self._note_cell(jupyter.loads(message[CONTENT]).get("execution_count"))

@@ -30,7 +30,7 @@ def choose(method: str = "auto", alone: bool = False) -> type[Box]:
 
 
 def advice(root: Path = Path("/")) -> str:
-    """Say how to make bubblewrap work on this node. docs/security.md has the recipes."""
+    """Say how to make bubblewrap work on this node. docs/concepts/security.md has the recipes."""
     switch = root / "proc/sys/kernel/apparmor_restrict_unprivileged_userns"
     restricted = switch.exists() and switch.read_text().strip() == "1"
     profile = "AppArmor forbids user namespaces on this machine, so load raykernels' profile on it (deploy/apparmor)"

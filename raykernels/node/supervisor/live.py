@@ -39,6 +39,8 @@ class ForFrontEnds:
             else:
                 devices = supervisor.allocation.reservation.devices.get("GPU", [])
                 of_gpus = await asyncio.to_thread(gpus.use, devices) if devices else ()
+            if supervisor.process and supervisor.host.meter and not supervisor.host.meter.usage.memory:
+                supervisor.host.meter.read()  # The process has just started.
             used = supervisor.info().usage
             usage = Usage(round(used.cpu * 20) / 20, used.memory - used.memory % 2**20)
             live = replace(self._without_use(), usage=usage, gpus=of_gpus)

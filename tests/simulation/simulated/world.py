@@ -213,6 +213,9 @@ class Backend:
             node.draining, node.ends = node.id in self.world.draining, self.world.draining.get(node.id)
         return nodes, self.world.growth
 
+    def dashboard(self):
+        return "http://head:8265"
+
     def drain_node(self, node_id, ends):
         self.world.draining[node_id] = ends
 

@@ -28,7 +28,7 @@ def test_an_illegal_transition_raises_and_changes_nothing():
 )
 def test_the_manual_draws_the_table(party, ending):
     """The diagrams leave out the arrows to the ending phase, which every living phase has."""
-    page = (Path(__file__).parents[3] / "docs/design.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[3] / "docs/design/design.md").read_text(encoding="utf-8")
     diagram = page.partition(f"%% {party.__name__}")[2].partition("```")[0]
     drawn = set(re.findall(r"(\w+) --> (\w+)", diagram))
     over = {ending, "RETIRED", "ENDED", "CLOSED"}

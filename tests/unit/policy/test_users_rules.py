@@ -131,7 +131,7 @@ def test_a_group_may_name_only_profiles_that_exist():
 
 
 def test_the_guides_config_means_what_it_says(tmp_path):
-    guide = (Path(__file__).parents[3] / "docs/users.md").read_text(encoding="utf-8")
+    guide = (Path(__file__).parents[3] / "docs/operators/credentials.md").read_text(encoding="utf-8")
     (file := tmp_path / "config.toml").write_text(re.findall(r"```toml\n(.*?)```", guide, re.S)[0])
     assert credentials.profiles(Grant("id", groups=("vision",)), config.load(file)) == ["small", "gpu"]
 

@@ -12,7 +12,7 @@ from raykernels.node.supervisor.spill import DiskSpill
 from raykernels.wire import codec, frames, jupyter
 from raykernels.wire.calls import ProtocolError, encode
 from raykernels.wire.codec import Reader, Writer, zstd
-from raykernels.wire.history import MAX_CELL, History
+from raykernels.wire.history import MAX_CELL, History, shortened
 from raykernels.wire.journal import BLOCK, KEPT_TOTAL, Journal
 from raykernels.wire.session import BATCH_TIME, Channel, Ledger, Session
 
@@ -243,6 +243,19 @@ def test_history_keeps_the_end_of_a_flood():
     [cell] = History(history.cells()).cells()
     assert cell.code == "flood()" and cell.outputs[0]["text"].endswith(" 5999\n") and cell.cut > 3 * 2**20
     assert len(json.dumps(cell.outputs)) < 1.1 * MAX_CELL
+
+
+def test_a_full_history_marks_the_cells_whose_outputs_it_has_dropped_and_an_answer_fits_in_a_frame():
+    author, history = jupyter.Author(str), History()
+    for number in range(30):
+        parent = author.write("execute_request", {})[jupyter.HEADER]
+        history.add("execute_input", author.write("execute_input", {"code": str(number)}, parent), f"cell-{number}")
+        history.add("display_data", author.write("display_data", {"data": {"image/png": "x" * 2**20}}, parent))
+    history.finish_all(5)
+    cells = History(history.cells()).cells()
+    assert [(cell.cell_id, cell.ended) for cell in cells] == [(f"cell-{number}", 5) for number in range(30)]
+    assert [(len(cell.outputs), cell.cut // 2**20) for cell in cells] == [(0, 1)] * 15 + [(1, 0)] * 15
+    assert [(len(cell.outputs), cell.cut // 2**20) for cell in shortened(cells)] == [(0, 1)] * 28 + [(1, 0)] * 2
 
 
 def test_a_cell_that_killed_its_process_at_once_is_in_the_history():
