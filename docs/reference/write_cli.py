@@ -58,7 +58,8 @@ def page():
     context, text = click.Context(cli), INTRODUCTION
     for task, names in {**TASKS, "Kubernetes": ["kube"]}.items():
         text += f"\n## {task}\n" + "".join(section(cli.get_command(context, name), name) for name in names)
-    return f"{text}\n## Options of a kernel\n\nThese stand for [the arguments of `start`](api.md#start).\n{table(OF_START)}"
+    text += "\n## Options of a kernel\n\nThese stand for [the arguments of `start`](api.md#start).\n"
+    return text + table(OF_START)
 
 
 if __name__ == "__main__":

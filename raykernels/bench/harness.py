@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
+import itertools
+import socket
 import statistics
 import subprocess
 import time
@@ -15,6 +17,7 @@ import psutil
 import zmq
 from ipykernel.kernelspec import get_kernel_dict
 from jupyter_client.blocking.client import BlockingKernelClient
+from jupyter_client.connect import port_names
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import KernelManager
 from msgspec import Struct
@@ -28,6 +31,9 @@ from ..errors import InvalidRequest
 OURS, LOCAL = "raykernels", "local kernel"
 SLIVER = 0.01
 """The CPUs of a kernel that must fit beside many others."""
+_PORTS = itertools.cycle(range(24000, 32000))
+"""The ports of local kernels. Jupyter picks them from the system's ephemeral range, and where many kernels start at
+once, a client that dials one of them can take another's port before that kernel has bound it."""
 
 
 class Figure(Struct, frozen=True):
@@ -178,4 +184,14 @@ def manager_of(spec: Mapping[str, Any]) -> KernelManager:
 
 def local_manager() -> KernelManager:
     """Return the manager of a plain ipykernel in this Python, whatever kernelspecs are installed."""
-    return manager_of(get_kernel_dict())
+    manager = manager_of(get_kernel_dict())
+    manager.cache_ports = False
+    for name in port_names:
+        setattr(manager, name, next(filter(_is_free, _PORTS)))
+    return manager
+
+
+def _is_free(port: int) -> bool:
+    with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+        return True
+    return False

@@ -43,7 +43,7 @@ def measure(bench: Bench) -> list[Row]:
         for client in (ours, local):
             run_cell(client, MAKE_BUFFER)
         kernel.push(pushed=(data := bytearray(os.urandom(BUFFER))))
-        trials = {
+        trials: dict[str, Callable[[], float]] = {
             OURS: functools.partial(speed, ours),
             "push": lambda: _rate(lambda: kernel.push(pushed=data)),
             "pull": lambda: _rate(lambda: kernel.pull("pushed")),

@@ -25,7 +25,7 @@ from msgspec.structs import replace
 from .. import logs
 from ..errors import RayKernelsError, StateLoss
 from ..units import format_size
-from ..wire.files import MIRRORS, Stamp
+from ..wire.files import MIRRORS, Mode, Size, Stamp
 from .filesystems import is_shared
 from .folder import Folder, Inside, file_time_now, printable, stamp_of
 from .project import mirror_holding
@@ -52,9 +52,9 @@ class Entry(Struct, frozen=True, array_like=True):
     area: Area
     raw_path: bytes
     kind: Literal["file", "folder", "link"]
-    size: int
+    size: Size
     modified: int
-    mode: int
+    mode: Mode
     target: bytes = b""
 
     @property
@@ -341,10 +341,15 @@ def _entry(inside: Inside, area: Area, path: str, status: os.stat_result) -> Ite
 
 
 def _manifest_of(archive: IO[bytes]) -> _Manifest:
-    archive.seek(-8, os.SEEK_END)
-    length = int.from_bytes(archive.read(8), "big")
-    archive.seek(-8 - length, os.SEEK_END)
-    manifest = msgspec.msgpack.decode(archive.read(length), type=_Manifest)
+    try:
+        end = archive.seek(-8, os.SEEK_END)
+        length = min(end, int.from_bytes(archive.read(8), "big"))
+        archive.seek(end - length)
+        manifest = msgspec.msgpack.decode(archive.read(length), type=_Manifest)
+        if sum(entry.size for entry in manifest.packed) > end - length:
+            raise ValueError("it lists more bytes than it holds")
+    except (OSError, ValueError, msgspec.DecodeError) as error:
+        raise StateLoss("", {"the files that it made": f"the stored copy is damaged: {error}"}) from None
     if manifest.version != VERSION:
         raise RayKernelsError("The kernel's files were saved by a newer raykernels. Run `raykernels up` with that one.")
     return manifest

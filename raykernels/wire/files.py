@@ -6,9 +6,9 @@ the root and written with `/`.
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from .calls import Op
 
@@ -16,6 +16,10 @@ MIRRORS = "workdirs"
 """The folder in scratch that holds the mirrors, each as KEY/NAME."""
 PIECE = 512 * 2**10
 """The most bytes of file content, or of names, that one call may carry."""
+
+Size = Annotated[int, Meta(ge=0, le=2**62)]
+"""A length or an offset, in the range that system calls take."""
+Mode = Annotated[int, Meta(ge=0, le=0o777)]
 
 
 class Stamp(Struct, frozen=True, array_like=True, gc=False):
@@ -25,10 +29,10 @@ class Stamp(Struct, frozen=True, array_like=True, gc=False):
     """
 
     kind: Literal["file", "folder", "other"]
-    size: int = 0
+    size: Size = 0
     modified: int = 0
     changed: int = 0
-    mode: int = 0
+    mode: Mode = 0
 
 
 FOLDER = Stamp("folder")
@@ -74,19 +78,19 @@ class Write(Edit, frozen=True, tag="Write"):
 class Extend(Edit, frozen=True, tag="Extend"):
     """Append to a draft, the temporary file that collects a large file. It is first cut back to `offset`."""
 
-    offset: int
+    offset: Size
     data: bytes
-    mode: int
+    mode: Mode
 
 
 class Reuse(Edit, frozen=True, tag="Reuse"):
     """Append to a draft `length` bytes from `start` of the file `basis`, which lies in the same folder."""
 
-    offset: int
+    offset: Size
     basis: str
-    start: int
-    length: int
-    mode: int
+    start: Size
+    length: Size
+    mode: Mode
 
 
 class Finish(Edit, frozen=True, tag="Finish"):
@@ -137,7 +141,7 @@ class FilesList(Op[dict[str, Stamp]], frozen=True):
 class FilesRead(Op[list[Outcome]], frozen=True):
     wire_name = "FilesRead"
     root: str
-    ranges: list[tuple[str, int, int]]
+    ranges: list[tuple[str, Size, Size]]
     """The path, the offset and the length of each range to read."""
 
 
@@ -146,7 +150,7 @@ class FilesDigest(Op[list[Outcome]], frozen=True):
 
     wire_name = "FilesDigest"
     root: str
-    lengths: list[tuple[str, int]]
+    lengths: list[tuple[str, Size]]
 
 
 class FilesChunks(Op[list[Chunk]], frozen=True):
@@ -155,7 +159,7 @@ class FilesChunks(Op[list[Chunk]], frozen=True):
     wire_name = "FilesChunks"
     root: str
     path: str
-    offset: int
+    offset: Size
 
 
 class FilesWriters(Op[list[bool]], frozen=True):

@@ -9,7 +9,7 @@ import pytest
 from simulated.client import ENDPOINT, Client
 from simulated.world import World
 
-from raykernels import InvalidRequest, State
+from raykernels import InvalidRequest, State, config
 from raykernels.client import stored
 from raykernels.client.discovery import relay
 from raykernels.policy import registry
@@ -116,4 +116,4 @@ def test_a_kernel_changes_only_to_a_profile_that_differs_in_size():
         assert [(await ask(ops.Find("n", kernel))).profile, client.bridge.info.resources] == ["large", {"CPU": 3}]
 
     profiles = {"small": {"max": {"CPU": 1}}, "large": {"resources": {"CPU": 3}}, "other": {"preload": ["json"]}}
-    World(0, NODES, profiles=profiles).run(story)
+    World(0, NODES, profiles=config.parse({"profiles": profiles}).profiles).run(story)

@@ -109,9 +109,9 @@ def test_the_mirrors_messages(scratch, chance):
     def examples():
         source = files.Stamp("file", 3, 1, 1, 0o644)
         edits = [files.MakeFolder("folder"), files.Write("new", None, source, b"new")]
-        edits += [files.Extend("draft", 0, b"abc"), files.Reuse("draft", 0, "file", 0, 3)]
+        edits += [files.Extend("draft", 0, b"abc", 0o600), files.Reuse("draft", 0, "file", 0, 3, 0o600)]
         edits += [files.Remove("new", Folder(scratch).look("new") or source), files.Rename("draft", "moved")]
-        edits += [files.Finish("done", "draft", Folder(scratch).look("draft") or source, None, source)]
+        edits += [files.Finish("done", None, source, "draft", Folder(scratch).look("draft") or source)]
         return [
             *(files.FilesEdit(root, [edit]) for edit in edits),
             files.FilesLook(root, ["file"]),
@@ -150,7 +150,8 @@ def test_the_manifest_of_the_files_that_move_with_a_kernel(scratch, chance):
     for _ in range(ROUNDS):
         manifest = damaged(whole[start:-8], chance)
         archive = whole[:start] + manifest + len(manifest).to_bytes(8, "big")
-        (scratch / "made").unlink(missing_ok=True) if (scratch / "made").is_file() else None
+        if (scratch / "made").is_file():
+            (scratch / "made").unlink()
         with contextlib.suppress(RayKernelsError):
             carrier.unpack(io.BytesIO(bytes_damaged(archive, chance) if chance.random() < 0.2 else archive), tmp)
             accepted += 1

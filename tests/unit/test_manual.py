@@ -25,7 +25,8 @@ def read(name):
 
 def quoted(text):
     """The names that a text has as code, without their arguments."""
-    return set(re.findall(r"`([\w.]+)[^`]*`", re.sub(r"^```.*?^```", "", text, flags=re.M | re.S)))
+    spans = re.findall(r"`([^`]+)`", re.sub(r"^```.*?^```", "", text, flags=re.M | re.S))
+    return {name[0] for span in spans if (name := re.match(r"[\w.]+", span))}
 
 
 def anchors(page):

@@ -9,11 +9,11 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import IO
 
-import msgspec
 import psutil
 from msgspec.structs import replace
 
 from ... import logs
+from ...errors import StateLoss
 from ...model import FilesLeft
 from ...sync.carry import Carrier, Selection
 from ...sync.folder import Folder
@@ -88,8 +88,8 @@ class KernelFiles:
             await download(archive)
             try:
                 skipped, self._notices = await asyncio.to_thread(self._carrier.unpack, archive, self._tmp)
-            except (OSError, ValueError, msgspec.DecodeError) as error:
-                return {"the files that it made": f"the stored copy is damaged: {error}"}
+            except StateLoss as error:
+                return error.skipped
         self._carrier.link_homes(Path(self._ready.home), displace=False)
         return skipped
 
