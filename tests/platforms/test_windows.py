@@ -116,7 +116,8 @@ def test_all_that_a_client_runs_can_be_imported(bare):
     folders = ("cli", "client", "jupyter", "kuberay", "sync", "wire")
     files = [file for name in folders for file in (package / name).rglob("[!_]*.py")]
     files = [file for file in files if file not in (package / "sync/service.py", package / "sync/carry.py")]  # a node's
-    files.remove(package / "jupyter/runner.py")  # it needs nbformat, which needs a library that Wine 8 lacks
+    for name in ("notebooks", "runner", "unattended"):  # they need nbformat, which needs a library that Wine 8 lacks
+        files.remove(package / f"jupyter/{name}.py")
     names = [".".join(file.relative_to(TESTS.parent).with_suffix("").parts) for file in files]
     assert bare(f"len([__import__(name) for name in {names}])") > 40
 
