@@ -260,8 +260,7 @@ class Mirror:
             if not isinstance(error, RayKernelsError | OSError):
                 log.exception("Syncing files failed")
             self._problem = str(error).rstrip(".")
-            text = f"Files are not in sync with the kernel: {self._problem}. The next cell tries again."
-            self._notices.once(text, text)
+            self._notices.out_of_sync(self._problem)
 
     async def _push(self, report: Report, thorough: bool) -> None:
         async with self._pushing:
@@ -269,6 +268,7 @@ class Mirror:
                 watched = self._rules
                 changes = await self._refresh(thorough)
                 self._outgoing.update(path for path, stamp in changes.stamps.items() if self._differs(path, stamp))
+                self._notices.note_edited(changes.stamps)
                 self._outgoing |= changes.suspects | set(self._reconciler.failed if thorough else ())
                 self._reconciler.suspects |= changes.suspects
                 scope = self._index.rules.scope
@@ -289,6 +289,7 @@ class Mirror:
                 if due or changes.left or self._listing is None or watched is not self._rules:
                     self._too_large = {path: why for path, why in self._too_large.items() if path not in due} | large
                     await self._report()
+                self._notices.note_in_sync()
 
     def _announce(self, names: frozenset[str], due: set[str], report: Report) -> None:
         if names and (size := self._size_of(filter(Scope(named=tuple(names)).is_named, due))):

@@ -1,10 +1,10 @@
-"""What the user is told about their files: each thing once."""
+"""What the user is told about their files. Each thing is told once, and a problem again if it comes back."""
 
 from __future__ import annotations
 
 import posixpath
 import shlex
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 
 from ..units import format_names, format_size
 from . import rules as sync
@@ -34,6 +34,9 @@ class Notices:
         self.lasting: set[str] = set()
         """The notices that say where a file is, and so still matter once the kernel has ended."""
         self._told: set[Hashable] = set()
+        self._failing: set[str] = set()
+        self._waiting: dict[str, set[str]] = {}
+        self._out_of_sync: set[str] = set()
 
     def tell_lasting(self, text: str) -> None:
         self.lasting.add(text)
@@ -72,8 +75,27 @@ class Notices:
             self.tell_lasting(text)
 
     def failed(self, problems: Mapping[str, str]) -> None:
-        if new := self._new("failed", problems):
+        if untold := [path for path in problems if self._failing.isdisjoint([path, *above(path)])]:
+            self._failing.update(untold)
+            new = {path: problems[path] for path in sorted(untold, key=_prominence)}
             self.tell_lasting(f"Could not sync {self._some(new)}. Nothing was overwritten; a later cell tries again.")
+
+    def out_of_sync(self, problem: str) -> None:
+        if problem not in self._out_of_sync:
+            self._out_of_sync.add(problem)
+            self.tell(f"Files are not in sync with the kernel: {problem}. The next cell tries again.")
+
+    def note_in_sync(self) -> None:
+        self._out_of_sync.clear()
+
+    def note_edited(self, paths: Iterable[str]) -> None:
+        """The user expects the next cell to see these edits, and so is told if one of them fails too."""
+        self._failing.difference_update(paths)
+
+    def note_unsettled(self, failed: Collection[str], waiting: Collection[str]) -> None:
+        """Forget the problems of all other paths."""
+        self._failing.intersection_update(failed)
+        self._waiting = {path: told for path, told in self._waiting.items() if path in waiting}
 
     def sending(self, paths: Iterable[str], size: int) -> str:
         return f"Sending {_few(paths)} ({format_size(size)}), which the cell names. It stays in sync from now on."
@@ -94,7 +116,9 @@ class Notices:
             text = "is open for writing on this machine. The kernel's changes to it arrive when it is closed."
         else:
             text = "is open for writing in the kernel. Your change to it is sent when the kernel closes it."
-        self.once((path, text), f"{_shown(path)} {text}")
+        if text not in (told := self._waiting.setdefault(path, set())):
+            told.add(text)
+            self.tell(f"{_shown(path)} {text}")
 
     def trashed(self, path: str, trash: str) -> None:
         self.once("trash", f"The kernel deleted {_shown(path)}. What it deletes is kept here, in {trash}/.")

@@ -97,6 +97,7 @@ class Reconciler:
                     queue += reversed(await self._batch(batch, run))
             self.suspects |= run.again
         self.failed |= dict.fromkeys(run.again, "it keeps changing") | run.problems
+        self._notices.note_unsettled(self.failed, self.waiting)
         self._notices.failed(run.problems)
         self._notices.not_fetched(run.not_fetched, self._there.root)
         return run.not_sent

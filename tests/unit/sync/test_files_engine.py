@@ -1,6 +1,7 @@
 """File sync and cp between real folders, with both ends in this process and the calls encoded as on the link."""
 
 import asyncio
+import errno
 import functools
 import os
 import random
@@ -11,7 +12,7 @@ import pytest
 from mirrors import Node, on_a_loop, put, suspends, trash, tree, until, world  # noqa: F401
 
 from raykernels.errors import InvalidRequest, KernelDied, RayKernelsError
-from raykernels.sync import cp, mirror, reconcile
+from raykernels.sync import cp, mirror, operations, reconcile
 from raykernels.sync import folder as folder_module
 from raykernels.sync.index import Index
 from raykernels.sync.project import Project
@@ -180,6 +181,38 @@ async def test_a_folder_that_vanishes_deletes_nothing(world):
     put(world.folder, {"b.txt": "y"})
     await workdir.before_cell()
     assert tree(there) == tree(world.folder) == {"a.txt": b"x", "b.txt": b"y"}
+
+
+@on_a_loop
+async def test_a_problem_that_comes_back_is_told_again(world):
+    put(world.folder, {"a.txt": "x"})
+    workdir, _, _ = await world.kernel()
+    for times in (1, 2):
+        world.folder.rename(world.root / "moved")
+        await workdir.before_cell()
+        await workdir.before_cell()
+        assert world.told("not in sync") == times
+        (world.root / "moved").rename(world.folder)
+        await workdir.before_cell()
+
+
+@on_a_loop
+async def test_each_edit_that_the_node_has_no_room_for_is_told(world, monkeypatch):
+    def install(*arguments):
+        if is_full:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return real(*arguments)
+
+    real, is_full = operations._install, False
+    monkeypatch.setattr(operations, "_install", install)
+    workdir, there, _ = await world.kernel()
+    edits = [(True, "input1", 1), (True, "input2", 2), (True, "input1", 3), (False, "input1", 3), (True, "input1", 4)]
+    for number, (is_full, name, told) in enumerate(edits):
+        put(world.folder, {name: str(number)})
+        await workdir.before_cell()
+        await workdir.flush()
+        assert world.told("Could not sync") == told
+        assert (tree(there).get(name) == str(number).encode()) is not is_full
 
 
 @on_a_loop

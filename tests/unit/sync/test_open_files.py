@@ -101,6 +101,11 @@ async def test_a_change_waits_until_the_other_side_has_closed_the_file(world, ho
         assert tree(held) == {"edited": b"1", "deleted": b"1"}
     await workdir.before_cell()
     await until(lambda: os.listdir(there) == ["edited"] and tree(held) == {"edited": b"22"})
+    await workdir.flush()
+    with append(held / "edited"):
+        put(other, {"edited": "333"})
+        await workdir.before_cell()
+        await until(lambda: world.told("is open for writing") == 3)
 
 
 @pytest.mark.parametrize("side", ["kernel", "user"])
