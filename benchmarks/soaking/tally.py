@@ -19,7 +19,7 @@ REASONS = {
     "node": "left the cluster|its actor or its Ray cluster ended",
     "head": "its actor or its Ray cluster ended|ended with its cluster",
     "drain": "left the cluster|its node was drained|its actor or its Ray cluster ended",
-    "disk": "No space left|too little room|is full",
+    "disk": "No space left|too little room|has room for only|is full",
     "store_full": "No space left",
     "store_read_only": "Read-only file system",
     "store_damaged": "damaged",

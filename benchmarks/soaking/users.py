@@ -70,7 +70,7 @@ class User(threading.Thread):
         self._crowd, self._site, self._tally, self._delay = crowd, crowd.site, crowd.tally, delay
         self._chance, self._serial = random.Random(f"{seed} {name}"), itertools.count()
         self._kernel, self._ran, self._doubtful = None, [], set()
-        self._boundaries = {}
+        self._boundaries = {0: [[]]}
         """What the kernel held after each cell that it acknowledged, by its execution count, which a restart reuses."""
         self._has_orphan = False
         """Then a move or a hibernation has to be forced."""
@@ -235,7 +235,7 @@ class User(threading.Thread):
     def _start(self):
         self.kernel_name, self._ran, self._logged = f"{self.name}-k{next(self._serial)}", [], []
         self._has_orphan = self._is_inherited = self._is_unwakeable = False
-        self._boundaries, chance = {}, self._chance
+        self._boundaries, chance = {0: [[]]}, self._chance
         self._project = chance.choice([None, self._site.folder / "projects" / self.name])
         self._is_packaged = chance.random() < 0.25
         if self._project:

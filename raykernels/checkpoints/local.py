@@ -118,7 +118,7 @@ class LocalCopy:
                     self._remove(name)
 
     def _remove(self, name: str) -> None:
-        with contextlib.suppress(OSError), self._scratch.enter(FOLDER) as inside:
+        with contextlib.suppress(OSError, RayKernelsError), self._scratch.enter(FOLDER) as inside:
             # The path leads through our own descriptor, so a link that the kernel makes cannot redirect it.
             parent = f"/proc/self/fd/{inside.fd}" if os.path.isdir("/proc/self/fd") else self.path.parent
             shutil.rmtree(os.path.join(parent, name), ignore_errors=True)

@@ -87,6 +87,8 @@ class RestoreCheckpoint(Op[Report], frozen=True):
     """The execution count of the last cell that the client saw begin."""
     stored_launch: bool = False
     """Whether the client did not start the kernel, which is therefore launched as it was the last time."""
+    ended_lineage: str = ""
+    """The lineage that the last restart ended. The kernel's actor may have died before it told the controller."""
 
 
 class UndoCell(Op[str], frozen=True):

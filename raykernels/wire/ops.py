@@ -272,6 +272,8 @@ class Ended(Struct, tag="ended"):
     expected: bool = False
     shell: int = 0
     """How far this client's shell messages had come. Later ones go to the next process."""
+    lineage: str = ""
+    """After a restart, the lineage of the checkpoints that the old process made."""
 
 
 Event = Notice | Ended

@@ -84,7 +84,21 @@ def test_a_recovery_never_goes_back_to_before_a_restart(death):
         await world.until(lambda: client.bridge.link.incarnation == 2, 60, "it is not revived")
         assert "client-0" not in (await client.execute()).variables
 
-    for seed in range(3):
+    for seed in range(12):
+        play(story, seed)
+
+
+def test_a_lost_nodes_checkpoints_do_not_stay_on_a_disk_that_other_nodes_reach():
+    async def story(world, client):
+        await client.start("k", in_notebook=True)
+        await client.execute()
+        await is_stored(world, client, 1)
+        [copy] = world.folder.glob("scratch-*/.checkpoints/*")
+        kill(world, client, "lose the node")
+        await world.until(lambda: not copy.exists(), 60, "the copy is left")
+        assert "client-0" in (await client.execute()).variables
+
+    for seed in range(6):
         play(story, seed)
 
 

@@ -461,6 +461,7 @@ class Follower:
             self.changes.notify()
             self.traffic.last_cell = 0
             self._is_new = True
+            self.recovery.ended_lineage = event.lineage
             self.traffic.fail_sent(KernelDied("The kernel was restarted."), event.shell, quietly=ours)
         elif self.phase in (Phase.STARTING, Phase.CONNECTING):  # if its launch has failed, that answer says more
             self._ended_early = event

@@ -35,6 +35,8 @@ class Recovery:
         self.advice = ""
         """What to tell the user after a death that is not recovered from."""
         self.death: Death | None = None
+        self.ended_lineage = ""
+        """The checkpoints from before the last restart, to which no recovery may go back."""
 
     def plan(self, error: RayKernelsError, info: KernelInfo, *, is_new: bool) -> RestoreCheckpoint | None:
         """Return what to launch the kernel's next process from, if it is to be recovered.
@@ -61,7 +63,7 @@ class Recovery:
             self.advice = " It had died again just after its recovery. `%raykernel restore` tries that once more."
             return None
         self.note_recovered()
-        return RestoreCheckpoint(death=str(error), last_cell=traffic.last_cell)
+        return RestoreCheckpoint(death=str(error), last_cell=traffic.last_cell, ended_lineage=self.ended_lineage)
 
     def note_recovered(self) -> None:
         self._recovered_at = time.monotonic()

@@ -321,15 +321,17 @@ class Kernels:
         self.observe(entry, assigned.status, f"Placed on {node.host} (node {node.id[:8]}){waited}{how}.")
 
     def remove_local_copy(self, record: Record) -> None:
-        """Have the kernel's checkpoints deleted from the node that it has left, if that node is still there."""
+        """Have the kernel's checkpoints deleted from the node that it has left.
 
-        async def remove(node_id: str, scratch: str) -> None:
-            await self.pool.ask_template(node_id, RemoveLocalCopy(scratch, record.id, node_id))
-
-        node = self.placer.capacity.nodes.get(record.local_copy[0]) if record.local_copy else None
-        if record.local_copy and node and not node.draining:  # Ray starts nothing on a node that it drains
-            self.tasks.spawn(remove(*record.local_copy))
-        record.local_copy = None
+        If that node is gone, its disk may not be: scratch can be shared, and a restarted Ray gives a machine a new id.
+        So every node that has had a kernel is then asked.
+        """
+        if not record.local_copy:
+            return
+        (node_id, scratch), record.local_copy = record.local_copy, None
+        usable = [node.id for node in self.placer.capacity.nodes.values() if not node.draining]  # these can run actors
+        for asked in [node_id] if node_id in usable else filter(self.pool.has_template, usable):
+            self.tasks.spawn(self.pool.ask_template(asked, RemoveLocalCopy(scratch, record.id, node_id)))
 
     def follow(self, entry: Entry, actor: Handle) -> None:
         """Note the kernel's actor, and watch for its death."""

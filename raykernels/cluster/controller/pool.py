@@ -235,6 +235,9 @@ class Pool:
                 await template.call(Expect())
         return socket
 
+    def has_template(self, node_id: str) -> bool:
+        return node_id in self._nodes and bool(self._nodes[node_id].templates)
+
     async def ask_template(self, node_id: str, op: Op[None]) -> None:
         """Have the actor of a node's plain template do something there. It is started if need be."""
         await self.template(node_id, Environment())

@@ -144,14 +144,14 @@ class Restorer:
         """Start a new or revived kernel from a checkpoint. Returns a sentence for its history."""
         supervisor, checkpoints = self._supervisor, self._checkpoints
         await checkpoints.take_stock()
+        if checkpoints.lineage in ("", op.ended_lineage):
+            checkpoints.begin_lineage()
         if op.death:
             entries = [entry for entry in await checkpoints.known() if entry.lineage == checkpoints.lineage]
         else:
             entries = await self.candidates(op.checkpoint)
         if op.stored_launch:
             launch = await self._stored_launch()
-        if not checkpoints.lineage:
-            checkpoints.begin_lineage()
         loaded = await self._start(launch, entries, op.last_cell, must_run=bool(op.death))
         if loaded.entry is None:
             if not op.death:

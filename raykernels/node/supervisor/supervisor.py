@@ -333,7 +333,8 @@ class Supervisor:
         assert self.launch
         self.host.prewarm()
         await self.stop_process(gently=True)
-        self.cells.ended(Ended("it was restarted", restarted=True, expected=True), line)
+        event = Ended("it was restarted", restarted=True, expected=True, lineage=self.checkpoints.lineage)
+        self.cells.ended(event, line)
         self._reason = None
         return await self._serve(self.launch, "Restarted.")
 
