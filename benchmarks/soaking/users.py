@@ -360,7 +360,9 @@ class User(threading.Thread):
     def _close(self):
         kernel, self._kernel = self._kernel, None
         kernel.close()
-        if self._is_inherited:  # A client that has only attached leaves a dead kernel's checkpoints to its owner.
+        # A client that has only attached leaves a dead kernel's checkpoints to its owner, and none waits long for that.
+        is_unsure = self.info.state == "dead" and self._tally.felt(self.since, "head", "controller", "relay", "link")
+        if self._is_inherited or is_unsure or self._was_told("checkpoints (could not be deleted|may be kept)"):
             errands.insist(self._site, ops.StopKernel(kernel.id, "it was closed"), "knows no kernel")
         self._tally.check_story(self.kernel_name, self._story())
 

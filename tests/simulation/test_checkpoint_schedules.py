@@ -102,6 +102,19 @@ def test_a_lost_nodes_checkpoints_do_not_stay_on_a_disk_that_other_nodes_reach()
         play(story, seed)
 
 
+def test_a_close_that_does_not_reach_the_cluster_says_that_the_checkpoints_stay():
+    async def story(world, client):
+        await client.start("k")
+        await client.execute()
+        await is_stored(world, client, 1)
+        world.start_relay = lambda seconds: None
+        world.actors["relay"].process.kill()
+        await client.close()
+        assert chunks(world, client) and "checkpoints may be kept" in world.notices[-1]
+
+    play(story)
+
+
 def test_a_kernel_that_dies_again_just_after_its_recovery_is_left_to_jupyter():
     async def story(world, client):
         await client.start("k", in_notebook=True)

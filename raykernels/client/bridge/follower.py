@@ -344,8 +344,13 @@ class Follower:
         except InvalidRequest as error:
             self.notice(str(error))
         except (RayKernelsError, asyncio.TimeoutError) as error:
-            if not self.error and not self.owned:  # one that we own ends by itself, after its grace
+            if not self.error and not self.owned:
                 self.notice(f"The kernel {self.info.name!r} may still be running. {error}")
+            elif not self.error and self.info.checkpoints and self.traffic.cells_begun:
+                self.notice(
+                    f"The kernel {self.info.name!r} could not be reached, and ends by itself after its grace. Its "
+                    f"checkpoints may be kept as long as those of a kernel that has died. {error}"
+                )
 
     def let_go(self) -> None:
         """Free all that this bridge holds, without a word to the kernel."""
