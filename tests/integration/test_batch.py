@@ -117,7 +117,8 @@ def start(node, batch, starter):
 
 
 def placeholders() -> list[int]:
-    return [each.pid for each in psutil.process_iter(["cmdline"]) if "ray::raykernels_hold" in each.info["cmdline"][:1]]
+    processes = psutil.process_iter(["cmdline"], ad_value=[])  # a zombie has no command line
+    return [each.pid for each in processes if "ray::raykernels_hold" in each.info["cmdline"][:1]]
 
 
 def stopped(pids) -> set[int]:

@@ -198,7 +198,7 @@ def test_a_group_gives_profiles_and_a_quota_and_a_revival_is_judged_by_the_crede
     assert [other.info().profile, kernel.info().profile] == ["small", "special"]
     other.close()
     dead = site.ask(ops.StopKernel(kernel.info().id, "to be revived"))
-    with pytest.raises(QuotaExceeded, match="widget"):
+    with pytest.raises(AccessDenied, match="does not allow the profile 'special'"):
         ask(plain, ops.Connect(dead.id, "client", Request(namespace="fay", name=dead.name), incarnation=1000))
     until(lambda: kernel.info().state == "dead")
     kernel.restart()

@@ -65,7 +65,7 @@ def test_the_file_reads_the_same_however_it_was_saved(tmp_path, saved):
     ("text", "words"),
     [
         ("park_aftr = 1", "at the top level: unknown key `park_aftr`"),
-        ("[pool]\nspare = 1", "at pool: unknown key `spare`. Known here: spares, nodes, linger"),
+        ("[pool]\nspare = 1", "at pool: unknown key `spare`. Known here: spares, burst, nodes, linger"),
         ("[groups.a]\nquota = { kernel = 1 }", "at groups.a.quota: unknown key `kernel`"),
         ("[profiles.a]\nisolation = 'SANDBOX'", "at profiles.a.isolation: this must be .*'sandbox'.*, not 'SANDBOX'"),
         ("[relay]\nadvertise = 'head'", "at relay.advertise: write it as host:port"),
