@@ -262,6 +262,8 @@ class Notice(Struct, tag="notice"):
     """Whether it says why the kernel has yet to start, and is of no interest afterwards."""
     detached: bool = False
     """Whether it says that the kernel has detached itself, so that its owner is to leave it running."""
+    of_process: bool = False
+    """Whether it describes the kernel's present process, and would be untrue of the next one."""
 
 
 class Ended(Struct, tag="ended"):

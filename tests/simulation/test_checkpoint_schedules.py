@@ -15,6 +15,7 @@ from raykernels import InvalidRequest, QuotaExceeded, config
 from raykernels.checkpoints import retention
 from raykernels.client.discovery import relay
 from raykernels.wire.checkpoints import ListCheckpoints
+from raykernels.wire.slots import actor_of
 
 DEATHS = ["crash", "lose the actor", "lose the node"]
 
@@ -86,6 +87,28 @@ def test_a_recovery_never_goes_back_to_before_a_restart(death):
 
     for seed in range(12):
         play(story, seed)
+
+
+@pytest.mark.parametrize("ending", [*DEATHS, "restart", None])
+def test_a_warning_about_a_process_is_not_shown_in_the_next_one(ending):
+    async def story(world, client):
+        await client.start("k", in_notebook=True)
+        await client.execute()
+        await is_stored(world, client, 1)
+        actor = world.actors[actor_of(client.bridge.link.actor)]
+        clients = actor.logic.spares[client.bridge.link.actor].supervisor.clients
+        actor.process.at(world.loop.time(), lambda: clients.notice("Nearly full.", of_process=True))
+        actor.process.at(world.loop.time(), clients.notice, "News.")
+        await world.until(lambda: len(client.bridge.traffic.unshown) == 2, 60, "the notices do not arrive")
+        if ending == "restart":
+            await client.bridge.restart()
+        elif ending:
+            kill(world, client, ending)
+            await world.until(lambda: client.bridge.link.incarnation == 2, 60, "it is not revived")
+        said = "".join((await client.execute()).notices)
+        assert "News." in said and ("Nearly full." in said) == (ending is None)
+
+    play(story)
 
 
 def test_a_lost_nodes_checkpoints_do_not_stay_on_a_disk_that_other_nodes_reach():

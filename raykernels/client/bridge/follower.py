@@ -480,7 +480,7 @@ class Follower:
         if notice.detached:
             self._note_detached()
         elif not (notice.progress and self._in_notebook):
-            self.notice(notice.text, good=notice.good)
+            self.notice(notice.text, good=notice.good, of_process=notice.of_process)
         elif not self._takes_messages:
             self._progress = notice.text
             self._slow = True

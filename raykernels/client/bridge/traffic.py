@@ -153,9 +153,9 @@ class Traffic:
         error["traceback"].append(f"[raykernels] {text}")
         return [*message[:CONTENT], jupyter.dumps(error), *message[CONTENT + 1 :]]
 
-    def notice(self, text: str, *, good: bool = False) -> None:
+    def notice(self, text: str, *, good: bool = False, of_process: bool = False) -> None:
         if self._in_notebook:
-            self.unshown = [*self.unshown[-20:], Notice(text, good)]
+            self.unshown = [*self.unshown[-20:], Notice(text, good, of_process=of_process)]
             self._flush_notices()
         else:
             say(text)
@@ -211,6 +211,7 @@ class Traffic:
 
     def fail_sent(self, error: RayKernelsError, upto: float = float("inf"), *, quietly: bool = False) -> bool:
         """End the cells that a lost process had been sent. Returns whether there were any."""
+        self.unshown = [notice for notice in self.unshown if not notice.of_process]
         lost = [msg_id for msg_id, cell in self._unanswered.items() if cell.position <= upto]
         for msg_id in lost:
             request = self._unanswered.pop(msg_id).request

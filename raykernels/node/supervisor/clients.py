@@ -177,8 +177,8 @@ class Clients:
         for name in self._clients:
             self.send(Channel.SHELL, name, [encode(replace(event, shell=received.get(name, 0)))], after_output=True)
 
-    def notice(self, text: str, *, good: bool = False, progress: bool = False) -> None:
-        self.tell(Notice(self.reword(text), good, progress))
+    def notice(self, text: str, *, good: bool = False, progress: bool = False, of_process: bool = False) -> None:
+        self.tell(Notice(self.reword(text), good, progress, of_process=of_process))
 
     def tell(self, notice: Notice) -> None:
         for name in [*self._clients, LOCAL]:

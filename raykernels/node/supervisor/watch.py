@@ -113,7 +113,8 @@ class Watch:
             if used > idle.WARN_AT * limit and not self._warned:
                 self._warned = True
                 supervisor.clients.notice(
-                    f"This kernel uses {figures}. Free some, or raise it with `%raykernel resize --memory`."
+                    f"This kernel uses {figures}. Free some, or raise it with `%raykernel resize --memory`.",
+                    of_process=True,
                 )
         elif limit and usage.memory < 0.75 * limit:
             self._warned = False
