@@ -18,7 +18,8 @@ import time
 print({token!r}, file=open({ledger!r}, "a"), flush=True)
 steps = [*globals().get("steps", []), {token!r}]
 time.sleep(1)
-open({file!r}, "w").write(" ".join(steps))
+with open({file!r}, "w") as file:  # without a close, Python says nothing of a full disk
+    file.write(" ".join(steps))
 print(*steps)
 """
 TASKS = "import ray; ray.init(); sum(ray.get([ray.remote(lambda n: n * n).remote(n) for n in range(10)]))"
