@@ -34,6 +34,14 @@ def test_a_fault_at_each_await_of_a_move():
         assert play(seed, step=step, fault=FAULTS[step % len(FAULTS)]).injected
 
 
+def test_a_kernel_that_is_moving_is_not_asked_to_park_for_another():
+    lines = play(6160, step=10, fault="kill the relay").world.log.lines
+    began = next(number for number, line in enumerate(lines) if "RESIZING to MOVING" in line)
+    ended = next(number for number, line in enumerate(lines) if "MOVING to HANDING_OVER" in line)
+    meanwhile = "".join(lines[began:ended])
+    assert "Asked for CPU=2" in meanwhile and "are parked" not in meanwhile
+
+
 def moves(seed):
     return any("Moved" in line for line in play(seed, step=sys.maxsize).world.log.lines)
 

@@ -61,7 +61,7 @@ class Kernels:
         self.entries: dict[str, Entry] = {}
         self.records = Records(store, self.tasks)
         self.pool = Pool(backend, lambda: self.config, build, store, self.tasks)
-        self.placer = Placer(backend, lambda: self.config, self.pool, self.on_node, self._park, self._info, self.tasks)
+        self.placer = Placer(backend, lambda: self.config, self.pool, self._staying, self._park, self._info, self.tasks)
         self.checkpoints = Checkpoints(self)
         self.accounts = Accounts(UsageTable(store.folder), metrics)
         self.audit = Audit(store.folder)
@@ -214,8 +214,15 @@ class Kernels:
     def _info(self, key: str) -> KernelInfo | None:
         return self.entries[key].record.info if key in self.entries else None
 
+    async def _staying(self, node: Node) -> list[KernelInfo]:
+        """The kernels on a node that could be parked. One that is being saved or loaded would refuse."""
+        phases = (Phase.RUNNING, Phase.RECOVERING, Phase.RESIZING)
+        kernels = await self.on_node(node)
+        return [info for info in kernels if (entry := self.entries.get(info.id)) and entry.phase in phases]
+
     async def _park(self, info: KernelInfo) -> None:
-        await self.refresh(self.entries[info.id], Park())
+        with logs.ignoring(f"park the kernel {info.id}, which has left its actor meanwhile", KernelDied):
+            await self.refresh(self.entries[info.id], Park())
 
     def observe(self, entry: Entry, status: Status, *story: str) -> None:
         """Take the word of the kernel's present actor."""
