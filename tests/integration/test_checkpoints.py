@@ -103,6 +103,24 @@ def test_a_notebooks_kernel_comes_back_and_says_what_it_has_but_a_restart_is_emp
         assert run(client, "print('runs' in dir())") == "False\n"
 
 
+LEAVES_AN_ORPHAN = """
+import os
+class Spawning:
+    def __reduce__(self):
+        if open("/proc/self/comm").read().strip() == "rk-checkpoint":
+            os.system("sleep 600 >/dev/null 2>&1 & echo $! >> {file}")
+        return Spawning, ()
+thing = Spawning()
+"""
+
+
+def test_what_a_checkpoint_has_started_ends_with_it_and_is_not_taken_for_the_users_work(start, tmp_path):
+    kernel = start()
+    checkpoint_of(kernel, kernel.execute(LEAVES_AN_ORPHAN.format(file=tmp_path / "pids")))
+    assert (tmp_path / "pids").read_text()
+    assert kernel.hibernate().skipped == {}
+
+
 def test_undo_goes_back_one_cell_at_a_time_and_files_stay(start):
     kernel = start()
     checkpoint_of(kernel, kernel.execute("import os, tempfile; x = [1]; folder = tempfile.mkdtemp()"))

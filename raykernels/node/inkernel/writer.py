@@ -155,6 +155,7 @@ class _Holder:
     def run(self, begin_after: float) -> None:
         if not self._wait_for_turn(begin_after) or (room := own.ask(CheckpointRoom())) is None:
             return
+        children.adopt_orphans()
         left_out: dict[str, str] = {}
         for _ in range(_MOST_WORKERS):
             self._note("")
@@ -216,15 +217,7 @@ class _Holder:
                     return f"takes more than {DEADLINE // 60} minutes"
             return None
         finally:
-            for process in _family(worker):
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
-
-
-def _family(worker: psutil.Process) -> list[psutil.Process]:
-    with contextlib.suppress(psutil.Error):
-        return [*worker.children(recursive=True), worker]
-    return []
+            children.kill_children()  # One that outlived the holder would be taken for the user's.
 
 
 def _cpu_seconds(worker: int) -> float:
