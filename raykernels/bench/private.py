@@ -136,13 +136,14 @@ def _flooding(kind: str, cluster: str) -> Iterator[None]:
 
 def _floods(bench: Bench) -> list[Row]:
     def round_trip(kind: str | None) -> float:
-        with _flooding(kind, flooder) if kind else contextlib.nullcontext():
+        with _flooding(kind, flooders[kind]) if kind else contextlib.nullcontext():
             return Figure.of("", [run_cell(client, "6 * 7") for _ in range(100)]).median
 
-    flooder = _log_in(bench, "flooder")
+    # Each has a namespace of its own, since the relay shuts one out for a while after its flood.
+    flooders = {kind: _log_in(bench, f"flooder-{kind}") for kind in ("calls", "frames", "data")}
     with api.start(cluster=_log_in(bench, "bystander")) as kernel, client_of(kernel.connection_file) as client:
         run_cell(client, "6 * 7")
-        trials = {kind or "no flood": functools.partial(round_trip, kind) for kind in (None, "calls", "frames", "data")}
+        trials = {kind or "no flood": functools.partial(round_trip, kind) for kind in (None, *flooders)}
         found = bench.interleave("Floods", trials, bench.runs // 2 + 1)
     quiet = found.pop("no flood")
     what = "Another user's round trip, in a flood of {}".format

@@ -52,6 +52,8 @@ def in_words(row: Row) -> str:
     """Say "1.6 times slower", and not "0.63 times faster"."""
     if 0 < row.ratio < 1 and row.meaning in _OPPOSITES:
         return f"{number(1 / row.ratio)} {_OPPOSITES[row.meaning]}"
+    if row.ratio < 0 and row.meaning.endswith(" more"):
+        return f"{number(-row.ratio)} {row.meaning.removesuffix('more')}less"
     if row.meaning == "of it" or (row.ratio < 1 and row.meaning == "times as much"):
         return f"{number(100 * row.ratio)}% of it"
     return f"{number(row.ratio)}{'' if row.meaning.startswith('%') else ' '}{row.meaning}"

@@ -8,7 +8,7 @@ import functools
 import subprocess
 import sys
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -71,7 +71,7 @@ def _shared(bench: Bench) -> list[Row]:
     def idle_cpu() -> float:
         began, before = time.monotonic(), _seconds(ours)
         time.sleep(WATCH_FOR)
-        return 100 * (_seconds(ours) - before) / (time.monotonic() - began)
+        return 100 * _used_since(before) / (time.monotonic() - began)
 
     try:
         few, many = round_trip(FEW), round_trip(SHARING)
@@ -98,7 +98,7 @@ def _limits(bench: Bench, actors: list[psutil.Process], alive: list[Kernel]) -> 
         bench.progress(what, 0, 1)
         began, before = time.monotonic(), _seconds([pid])
         done = work()
-        took, used = time.monotonic() - began, _seconds([pid]) - before
+        took, used = time.monotonic() - began, _used_since(before)
         alone, here = Figure.of("with a core to itself", [done / used]), Figure.of("here", [done / took])
         return times_as_much(what, unit, alone, here, "times as many")
 
@@ -199,14 +199,14 @@ def _ours(kernel: Kernel) -> tuple[list[psutil.Process], list[int]]:
 
 def _cpu(bench: Bench, kernel: Kernel, bare_pids: list[int]) -> Row:
     """Compare idle CPU use over the same seconds, since Ray's workers drift by more than the difference."""
-    actors, ours = _ours(kernel)
     samples = []
     for run in range(bench.runs):
         bench.progress("Idle CPU", run, bench.runs)
+        actors, ours = _ours(kernel)
         began, before = time.monotonic(), (_seconds(ours), _seconds(bare_pids))
         time.sleep(WATCH_FOR)
         percent = 100 / (time.monotonic() - began)
-        used, bare = _seconds(ours) - before[0], _seconds(bare_pids) - before[1]
+        used, bare = map(_used_since, before)
         samples.append((percent * used, percent * bare * len(actors) / len(bare_pids)))
     service, as_many = (
         Figure.of(label, side) for label, side in zip((OURS, "bare actors"), zip(*samples, strict=True), strict=True)
@@ -215,5 +215,14 @@ def _cpu(bench: Bench, kernel: Kernel, bare_pids: list[int]) -> Row:
     return Row(f"CPU with {IDLE} idle kernels", "% of a core", service, as_many, excess, "points more", "under 2")
 
 
-def _seconds(pids: list[int]) -> float:
-    return sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in pids)
+def _seconds(pids: Iterable[int]) -> dict[int, float]:
+    """The CPU time of each process that is still there. A spare or a checkpoint's writer may have ended."""
+    found = {}
+    for pid in pids:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found[pid] = sum(psutil.Process(pid).cpu_times()[:2])
+    return found
+
+
+def _used_since(before: dict[int, float]) -> float:
+    return sum(seconds - before[pid] for pid, seconds in _seconds(before).items())
