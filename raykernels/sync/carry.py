@@ -16,7 +16,7 @@ import socket
 import stat
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import IO, Literal, NamedTuple
+from typing import IO, TYPE_CHECKING, Literal, NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -30,7 +30,9 @@ from .filesystems import is_shared
 from .folder import Folder, Inside, file_time_now, printable, stamp_of
 from .project import mirror_holding
 from .rules import OURS, beside, is_clutter
-from .service import FileService
+
+if TYPE_CHECKING:  # A client imports this module, and Windows cannot import that one.
+    from .service import FileService
 
 log = logging.getLogger(__name__)
 

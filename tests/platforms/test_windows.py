@@ -115,7 +115,7 @@ def test_all_that_a_client_runs_can_be_imported(bare):
     package = TESTS.parent / "raykernels"
     folders = ("cli", "client", "jupyter", "kuberay", "sync", "wire")
     files = [file for name in folders for file in (package / name).rglob("[!_]*.py")]
-    files = [file for file in files if file not in (package / "sync/service.py", package / "sync/carry.py")]  # a node's
+    files.remove(package / "sync/service.py")  # a node's
     for name in ("notebooks", "runner", "unattended"):  # they need nbformat, which needs a library that Wine 8 lacks
         files.remove(package / f"jupyter/{name}.py")
     names = [".".join(file.relative_to(TESTS.parent).with_suffix("").parts) for file in files]
