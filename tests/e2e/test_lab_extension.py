@@ -118,9 +118,8 @@ def dialog(lab):
 
 def save(site, lab, name):
     before = (site.project / name).stat().st_mtime_ns
-    lab.command("docmanager:save")
-    until(lambda: (site.project / name).stat().st_mtime_ns != before)
-    expect(lab.page.locator(".jp-mod-dirty")).to_have_count(0)
+    lab.save()
+    assert (site.project / name).stat().st_mtime_ns != before
     return nbformat.read(site.project / name, 4)
 
 
@@ -306,7 +305,7 @@ def test_outputs_are_there_after_the_tab_was_closed_and_after_the_server_was_sto
     write(
         site,
         "long.ipynb",
-        GATE.format(folder=str(tmp_path)) + "\nprint('first'); gate('closed'); print('unseen')",
+        GATE.format(folder=str(tmp_path)) + "\nprint('opening'); gate('closed'); print('unseen')",
         "print('edited')",
         "for n in range(3): display('x' * 2**20)\nget_ipython().display_pub.clear_output(); print('end')",
         "shown = display('half', display_id=True); gate('reopened'); shown.update('whole'); print('live')",
@@ -319,7 +318,7 @@ def test_outputs_are_there_after_the_tab_was_closed_and_after_the_server_was_sto
         lab.command("raykernels:detach")
         expect(banner(lab)).to_contain_text("goes on running")
         lab.command("notebook:run-all-cells")
-        expect(lab.cell(0).locator(".jp-OutputArea")).to_contain_text("first")
+        expect(lab.cell(0).locator(".jp-OutputArea")).to_contain_text("opening")
         notebook = save(site, lab, "long.ipynb")
         lab.page.goto("about:blank")
         notebook.cells[1].source = "print('since')"
@@ -333,7 +332,7 @@ def test_outputs_are_there_after_the_tab_was_closed_and_after_the_server_was_sto
         (tmp_path / "reopened").mkdir()
         expect(lab.cell(4).locator(".jp-OutputArea")).to_contain_text("before")
         cells = counts_and_outputs()
-        assert cells[:2] == [(1, "first\nunseen\n"), (None, "")]
+        assert cells[:2] == [(1, "opening\nunseen\n"), (None, "")]
         assert re.fullmatch(r"\[raykernels\] 2 MiB of this cell's output was not kept.*\nend\n", cells[2][1])
         assert cells[3:] == [(4, "'whole'live\n"), (None, "before\n"), (None, "")]
         lab.page.goto("about:blank")
@@ -351,7 +350,8 @@ def test_outputs_are_there_after_the_tab_was_closed_and_after_the_server_was_sto
     cleared = counts_and_outputs()
     lab.open("long.ipynb")
     expect(lab.cell(5)).to_contain_text("6 * 7")
-    expect(lab.run("print('again')")).to_contain_text("again")
+    lab.run("print('again')")
+    expect(lab.cell(5).locator(".jp-InputPrompt")).to_have_text("[7]:")
     assert counts_and_outputs()[:5] == cleared[:5] == [(None, "")] * 5
 
 

@@ -30,6 +30,10 @@ class Lab:
     def command(self, name, **arguments):
         self.page.evaluate("([name, given]) => { jupyterapp.commands.execute(name, given) }", [name, arguments])
 
+    def save(self):
+        """Wait for the whole command, since JupyterLab ignores the next save until then."""
+        self.page.evaluate("jupyterapp.commands.execute('docmanager:save').then(() => null)")
+
     def cell(self, number):
         return self.page.locator(".jp-NotebookPanel:visible .jp-CodeCell").nth(number)
 

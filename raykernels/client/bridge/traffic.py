@@ -24,7 +24,15 @@ _NOT_YET_KNOWN = {
     "protocol_version": "5.3",
     "implementation": "raykernels",
     "implementation_version": __version__,
-    "language_info": {"name": "python", "mimetype": "text/x-python", "file_extension": ".py", "version": "3"},
+    "language_info": {  # JupyterLab writes this into the notebook
+        "name": "python",
+        "version": "3",
+        "mimetype": "text/x-python",
+        "file_extension": ".py",
+        "codemirror_mode": {"name": "ipython", "version": 3},
+        "pygments_lexer": "ipython3",
+        "nbconvert_exporter": "python",
+    },
     "banner": "",
 }
 
