@@ -227,16 +227,15 @@ def test_an_idle_ray_gives_everything_back_and_has_its_workers_again_after_a_wak
 
 def test_running_work_keeps_it_awake_and_a_resize_is_told(site, users):
     alice = users.alice
-    alice.execute("import time; ray.remote(lambda: time.sleep(600)).remote(); None").raise_for_error()
-    until(lambda: value(alice, "ray.available_resources().get('CPU', 0)") == 1)
 
     def refusal():
         with pytest.raises(raykernels.StateLoss) as refused:
             alice.hibernate()
         return refused.value.skipped
 
-    until(lambda: value(alice, "__import__('raykernels.node.inkernel.running', fromlist='_').unfinished()"))
-    assert any(name.startswith(("process", "Ray workers")) for name in refusal())
+    alice.execute("import time; ray.remote(lambda: time.sleep(600)).remote(); None").raise_for_error()
+    assert refusal()["Ray tasks"].startswith("1 has not finished")  # at once, though it may have no process yet
+    until(lambda: any(name.startswith(("process", "Ray workers")) for name in refusal()))
     assert not alice.resize(memory="3Gi").moved
     assert "its Ray keeps the size that it started with" in alice.execute("pass").stderr
     alice.execute("ray.shutdown()").raise_for_error()

@@ -475,6 +475,7 @@ def test_on_ray_finished_references_and_the_job_survive_and_running_work_would_b
         refs, actor = {"nested": [double.remote(1)]}, Counter.remote()
         ray.get([*refs["nested"], actor.get.remote()])
         pending = double.options(resources={"nowhere": 1}).remote(1)
+        double.options(resources={"nowhere": 1}).remote(2)  # whose reference is dropped
         int(os.popen("setsid sleep 1000 >/dev/null & echo $!").read())
         """,
     )
@@ -483,6 +484,7 @@ def test_on_ray_finished_references_and_the_job_survive_and_running_work_would_b
     assert loss.value.skipped == {
         "pending": "it is or holds a Ray object reference that is not ready; made in cell 1",
         "actor": "it is or holds a Ray actor handle; made in cell 1",
+        "Ray tasks": "2 have not finished; started in cell 1",
         f"process {pid}": "sleep is still running; started in cell 1",
     }
     assert kernel.hibernate(force=True).doubts == {}

@@ -58,6 +58,9 @@ def test_a_kernel_runs_is_interrupted_hibernates_and_restarts(site, starter, tmp
     sleep = "import time; kept = [1]; print(flush=True); time.sleep(600)"
     result = kernel.execute(sleep, timeout=60, on_output=lambda output: "text" in output and kernel.interrupt())
     assert result.error.ename == "KeyboardInterrupt"
+    kernel.execute("ray.remote(lambda: 0).options(resources={'nowhere': 1}).remote();")
+    with pytest.raises(raykernels.StateLoss, match="Ray tasks"):
+        kernel.hibernate()
     kernel.execute("ray.shutdown()")
     kernel.hibernate()
     assert value(kernel, "kept") == [1]

@@ -31,6 +31,7 @@ _OUR_COMMANDS = ("debugpy/adapter", "client.exit_watcher", "client.mourner", KEE
 _MACHINERY = ("raykernels", "ipykernel", "zmq", "debugpy", "pydevd", "_pydevd_bundle", "ray")
 _NOT_USERS = frozenset([*sys.stdlib_module_names, *_MACHINERY])
 _HELPER_THREADS = ("tqdm._monitor", "IPython.core.history", "IPython.utils._process_posix")
+_NO_ACTOR = "f" * 24
 
 
 class Work(NamedTuple):
@@ -74,7 +75,7 @@ class Activity(NamedTuple):
         ]
         pids = {worker.pid for worker in workers if not isinstance(worker, threading.Thread)}
         when = time.clock_gettime(time.CLOCK_BOOTTIME) if sys.platform == "linux" else math.inf
-        others = [*_tasks(), *_kernels(), *_timers(), *_ray_workers()]
+        others = [*_tasks(), *_kernels(), *_timers(), *_ray_work()]
         return cls(os.getpid(), _root(), when, threads, others, is_waiting, pids)
 
 
@@ -264,6 +265,12 @@ def _timers() -> Iterator[Work]:
         yield Work("timer SIGALRM", "it has yet to go off")
 
 
-def _ray_workers() -> Iterator[Work]:
+def _ray_work() -> Iterator[Work]:
+    """A task ends with the job that has submitted it, even if it has yet to start. A call to an actor may outlive it."""
+    worker: Any = getattr(sys.modules.get("ray._private.worker"), "global_worker", None)
+    if hasattr(worker, "core_worker"):
+        pending = worker.core_worker.get_pending_children_task_ids(worker.current_task_id)
+        if count := sum(task.actor_id().hex().startswith(_NO_ACTOR) for task in pending):
+            yield Work("Ray tasks", f"{count} {'has' if count == 1 else 'have'} not finished")
     if ray_workers.are_working():
         yield Work("Ray workers", "they are running tasks or actors", ("ray_workers",))
