@@ -17,9 +17,10 @@ from typing import Any
 import zmq
 
 from .. import logs
-from ..client import api, loop
+from ..client import loop
 from ..client.arguments import Plan
 from ..client.bridge.bridge import Bridge
+from ..client.opening import look_up
 from ..errors import InvalidRequest, KernelNotFound
 from ..net.tasks import within
 from . import session
@@ -106,5 +107,5 @@ def _wait_for_name(plan: Plan) -> None:
     """At a restart, VS Code starts the next launcher while the last one is still ending the kernel of that name."""
     deadline = time.monotonic() + NAME_FREED_WITHIN
     with contextlib.suppress(KernelNotFound):
-        while api.look_up(plan.endpoint, plan.info.name, plan.info.namespace).owner and time.monotonic() < deadline:
+        while look_up(plan.endpoint, plan.info.name, plan.info.namespace).owner and time.monotonic() < deadline:
             time.sleep(0.1)

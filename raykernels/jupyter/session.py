@@ -11,10 +11,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from .. import logs
-from ..client import api, arguments
+from ..client import arguments
 from ..client.arguments import Plan
 from ..client.bridge.bridge import Bridge
 from ..client.discovery import clusters
+from ..client.opening import look_up
 from ..errors import InvalidRequest, KernelNotFound, RayKernelsError
 from ..sync.project import AUTO
 from . import kernelspec, options
@@ -52,7 +53,7 @@ def plan(
     )
     if existing := fresh.info.name if given.get("detached") and "name" in given else left_running:
         with contextlib.suppress(KernelNotFound):
-            info = api.look_up(endpoint, existing, fresh.info.namespace)
+            info = look_up(endpoint, existing, fresh.info.namespace)
             assert fresh.request
             return fresh._replace(info=info, request=replace(fresh.request, name=info.name, detached=True))
     return fresh

@@ -17,8 +17,6 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
-
 from .filesystems import is_remote
 
 
@@ -75,6 +73,8 @@ class Writers:
 
 def _possibly_written() -> Iterator[tuple[str, bool]]:
     """Yield the paths that processes may write to, each with whether that is certain. Only Linux gives the mode."""
+    import psutil
+
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):  # it has ended, or is another user's
             for file in process.open_files():

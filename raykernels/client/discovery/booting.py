@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.metadata
 import os
 import re
 import socket
@@ -57,6 +56,8 @@ def listening(address: str) -> bool:
 
 
 def _require_ray(purpose: str) -> None:
+    import importlib.metadata
+
     advice = "Use a cluster by its dashboard, which needs no Ray here: `raykernels up --address http://HEAD:8265`."
     try:
         check_ray(importlib.metadata.version("ray"), "This machine")

@@ -11,6 +11,7 @@ import atexit
 import contextlib
 import gc
 import importlib
+import io
 import multiprocessing.process
 import os
 import site
@@ -20,6 +21,7 @@ import sysconfig
 import tempfile
 import threading
 import time
+import tokenize
 import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -55,7 +57,11 @@ _READ_BY_NATIVE_CODE = (
     *("*_NUM_THREADS", "OMP_*", "KMP_*", "MKL_*", "OPENBLAS_*", "NPY_*", "ARROW_*", "POLARS_*"),
     *("CUDA_*", "NCCL_*", "PYTORCH_*", "TORCH_*", "TF_*", "XLA_*"),
 )
-_IMPORTED_BY_A_FIRST_CELL = ("ipykernel.debugger", "IPython.extensions.storemagic", "raykernels.jupyter.magics")
+_IMPORTED_BY_A_FIRST_CELL = (
+    *("ipykernel.debugger", "IPython.extensions.storemagic", "raykernels.jupyter.magics", "IPython.core.oinspect"),
+    *("IPython.core.debugger", "IPython.core.completerlib", "IPython.core.history", "tornado.platform.asyncio"),
+    *("faulthandler", "importlib.readers"),
+)
 
 _read_by_preload: set[str] = set()
 _forkable = True
@@ -106,6 +112,7 @@ def prepare_template(preload: Sequence[str]) -> str | None:
     for name in _IMPORTED_BY_A_FIRST_CELL:
         importlib.import_module(name)
     environment.matching({}, _READ_AT_START + (_READ_BY_NATIVE_CODE if preload else ()))  # compiled once for all
+    list(tokenize.generate_tokens(io.StringIO("0").readline))  # and so is the tokenizer's pattern
     sysconfig.get_config_vars()  # read once for all
     layers.look_ahead()
     sizing.install()
