@@ -71,6 +71,12 @@ def test_a_checkpoint_is_of_one_boundary_writes_only_what_changed_and_goes_with_
     until(lambda: not stored(cluster, kernel) and not local(kernel.id, scratch))
 
 
+def test_the_standard_library_is_not_taken_for_changed(start):
+    kernel = start()
+    kernel.execute("x = 1")
+    assert kernel.checkpoint().size < 100_000  # with the functions of its frozen modules it would be 370 kB
+
+
 def test_a_named_checkpoint_outlives_its_kernel_and_starts_another_elsewhere(cluster, start):
     kernel = start(name="first", checkpoints=False, **ON_A)
     kernel.execute("class Point:\n    x = 3\np = Point()\nlazy = (n for n in range(3))")

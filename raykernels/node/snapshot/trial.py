@@ -144,8 +144,10 @@ class _Ended(str):
 def launch() -> tuple[Any, Any]:
     """Start a process that calls `serve`. Returns the connection to it, and the process."""
     ours, theirs = Pipe()
+    # A frozen module's functions name no file, so they would all differ from those of a kernel that has none frozen.
+    python = [sys.executable, *(["-Xfrozen_modules=off"] if sys._xoptions.get("frozen_modules") == "off" else [])]
     with theirs:
-        command = [sys.executable, "-c", _START, str(theirs.fileno()), *(str(entry) for entry in sys.path if entry)]
+        command = [*python, "-c", _START, str(theirs.fileno()), *(str(entry) for entry in sys.path if entry)]
         quiet = subprocess.DEVNULL
         return ours, subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet, pass_fds=[theirs.fileno()])
 
