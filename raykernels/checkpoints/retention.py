@@ -58,6 +58,7 @@ def room_on_disk(folder: Path) -> int:
 def first_delay(new_neighbours: int) -> float:
     """For how many seconds a new kernel puts off its automatic checkpoints.
 
-    A kernel's first one takes about a second of CPU. If many began together, they would starve the starts behind them.
+    A kernel's first one takes about a second of CPU, which is wasted on a kernel that is closed soon after. If many
+    began together, they would starve the starts behind them.
     """
-    return min(max(new_neighbours - 2, 0), 30)
+    return min(max(new_neighbours, 2), 30)

@@ -30,8 +30,10 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-REFILL_DELAY = 0.3
+REFILL_DELAY, LONGEST_REFILL_DELAY = 0.3, 2
 """A new spare takes a second of CPU, so it waits for the first cell of the kernel that it replaces."""
+REFILL_DELAY_EACH = 0.06
+"""In a burst it waits about as much longer as each further kernel takes to start."""
 AT_ONCE = 2
 """How many spares may be starting on one node."""
 BURST_WITHIN = 3
@@ -56,7 +58,7 @@ class _Node:
     changes: Changes = field(default_factory=Changes)
     last_key: str = ""
     waiting: int = 0
-    taken_at: float = 0
+    refill_at: float = 0
     templates: dict[str, asyncio.Task[tuple[Handle, str]]] = field(default_factory=dict)
     used_at: dict[str, float] = field(default_factory=dict)
     preemptor: Handle | None = None
@@ -105,6 +107,7 @@ class Pool:
                 node.shared.append(slot.host)
                 return slot
             slot = host.slot()
+        self._refill_later(node_id)
         joining = self._tasks.spawn(self._join(node_id, slot))
         try:
             await asyncio.shield(joining)
@@ -166,8 +169,7 @@ class Pool:
                         raise failure
         finally:
             node.waiting -= 1
-        node.taken_at = time.monotonic()
-        asyncio.get_running_loop().call_later(REFILL_DELAY + 0.01, self._refill, node_id)
+        self._refill_later(node_id)
         node.last_key = self.key(environment)
         spare = max(node.spares, key=lambda spare: node.standing_by.get(spare) == node.last_key)
         node.spares.remove(spare)
@@ -216,9 +218,15 @@ class Pool:
         node.standing_by[spare] = key
         await spare.call(StandBy(socket))
 
+    def _refill_later(self, node_id: str) -> None:
+        node, now = self._nodes[node_id], time.monotonic()
+        delay = min(max(REFILL_DELAY, node.refill_at + REFILL_DELAY_EACH - now), LONGEST_REFILL_DELAY)
+        node.refill_at = now + delay
+        asyncio.get_running_loop().call_later(delay + 0.01, self._refill, node_id)
+
     def _refill(self, node_id: str) -> None:
         node = self._nodes[node_id]
-        if node_id in self._warm and not node.waiting and time.monotonic() >= node.taken_at + REFILL_DELAY:
+        if node_id in self._warm and not node.waiting and time.monotonic() >= node.refill_at:
             while len(node.spares) + len(node.starting) < self._wanted(node) and len(node.starting) < AT_ONCE:
                 self._start_spare(node_id)
 

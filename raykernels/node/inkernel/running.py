@@ -266,7 +266,7 @@ def _timers() -> Iterator[Work]:
 
 
 def _ray_work() -> Iterator[Work]:
-    """A task ends with the job that has submitted it, even if it has yet to start. A call to an actor may outlive it."""
+    """A task ends with the job that submitted it, even if it has yet to start. A call to an actor may outlive it."""
     worker: Any = getattr(sys.modules.get("ray._private.worker"), "global_worker", None)
     if hasattr(worker, "core_worker"):
         pending = worker.core_worker.get_pending_children_task_ids(worker.current_task_id)
