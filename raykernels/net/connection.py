@@ -21,6 +21,7 @@ from ..wire.frames import STREAM_PREFIX, Hello, Keys, Kind, Refused, Welcome
 from ..wire.journal import Part
 from .rpc import Caller
 from .sockets import AsyncSocket, new_socket
+from .tasks import aligned
 
 MAX_QUEUED = 2048
 _SILENT_TICKS = 8
@@ -127,7 +128,7 @@ class Connection:
         self._welcome: asyncio.Future[Welcome] = self._loop.create_future()
         self._caller = Caller()
         self._tick, self._silent = tick, 0
-        self._timer = self._loop.call_later(tick, self._on_tick)
+        self._timer = self._loop.call_later(aligned(tick), self._on_tick)
 
     async def open(self, *, actor: str | None = None) -> Welcome:
         try:
@@ -166,7 +167,7 @@ class Connection:
     def _on_tick(self) -> None:
         # Ticks are counted rather than seconds, so that our own pause is not taken for the relay's silence.
         self._silent += 1
-        self._timer = self._loop.call_later(self._tick, self._on_tick)
+        self._timer = self._loop.call_later(aligned(self._tick), self._on_tick)
         if self._silent >= _SILENT_TICKS:
             self.close(ConnectionLost(f"The relay at {self.transport.address} does not answer."))
         elif self._silent == _SILENT_TICKS // 2 and self._welcome.done():

@@ -123,3 +123,12 @@ async def outcome(task: asyncio.Task[R], if_cancelled: Callable[[], Exception]) 
     if task.cancelled():
         raise if_cancelled()
     return task.result()
+
+
+def aligned(period: float) -> float:
+    """Return a delay of about `period` that ends at a multiple of it on the loop's clock.
+
+    The timers of many kernels then go off together. Waking a process costs more than what most of them do.
+    """
+    now = asyncio.get_running_loop().time()
+    return (round(now / period) + 1) * period - now

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import functools
 import uuid
-from typing import Protocol
+from typing import Any, Protocol
 
 from ... import logs
 from ...errors import ClusterUnreachable, KernelDied, KernelNotFound, RayKernelsError
@@ -14,7 +14,7 @@ from ...net.connection import Connection, ConnectionLost
 from ...net.retry import Backoff
 from ...net.rpc import Caller
 from ...net.stream import Stream
-from ...net.tasks import Changes, TaskGroup
+from ...net.tasks import Changes, TaskGroup, aligned
 from ...wire import frames
 from ...wire.calls import Failure, Op, R, Return, decode, encode
 from ...wire.frames import Kind
@@ -243,8 +243,8 @@ class Link:
         attach = Attach(self.client, self.ledger.received if self.actor else None)
         connection.send(frames.prefix(Kind.DATA, number) + encode(attach))
         try:
-            either = [closed, connection.lost]
-            while not (await asyncio.wait(either, timeout=self._ping_every, return_when=asyncio.FIRST_COMPLETED))[0]:  # type: ignore[type-var]
+            either: list[asyncio.Future[Any]] = [closed, connection.lost]
+            while not (await asyncio.wait(either, timeout=aligned(self._ping_every), return_when="FIRST_COMPLETED"))[0]:
                 if self.stream is None:
                     break
                 self.stream.ping()

@@ -26,6 +26,14 @@ def _use_of(pid: int) -> tuple[float, int]:
     return sum(map(int, ticks)) / _TICKS, (resident - shared) * _PAGE
 
 
+def _clock_of(pid: int) -> int | None:
+    """Return a process's CPU time in nanoseconds, which moves whenever any thread of it runs, if that can be read."""
+    try:
+        return time.clock_gettime_ns(~pid << 3 | 2)  # the id that Linux's clock_getcpuclockid gives
+    except OSError:
+        return None
+
+
 class Meter:
     """Measures everything below a nanny. Mapped files and shared memory, the object store's too, do not count.
 
@@ -33,7 +41,9 @@ class Meter:
     """
 
     def __init__(self, nanny: int) -> None:
-        self._family = Family(nanny)
+        self._nanny, self._family = nanny, Family(nanny)
+        self._clocks: list[int | None] = []
+        self._used = 0.0, 0
         self.pids: list[int] = []
         self._writers: set[int] = set()
         self._cpu: tuple[float, float] | None = None
@@ -43,7 +53,7 @@ class Meter:
         self._seconds: float | None = None
         self._uncounted = self._count_at = 0.0
 
-    def read(self) -> Usage:
+    def _read_processes(self) -> tuple[float, int]:
         self.pids = self._family.pids()[1:]
         seconds = 0.0
         memory = 0
@@ -56,6 +66,14 @@ class Meter:
                 its_seconds, its_memory = _use_of(pid)
                 seconds = seconds + its_seconds
                 memory = memory + its_memory
+        return seconds, memory
+
+    def read(self) -> Usage:
+        # Processes that have not run since the last reading have not forked or grown.
+        clocks = [_clock_of(pid) for pid in (self._nanny, *self.pids)]
+        if clocks != self._clocks or not all(clocks):
+            self._clocks, self._used = clocks, self._read_processes()
+        seconds, memory = self._used
         self._uncounted += 0 if self._seconds is None else max(0, seconds - self._seconds)
         self._seconds = seconds
         now = time.time()

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import os
 import time
 
 from ... import logs
 from ...errors import RayKernelsError, StateLoss
+from ...net.tasks import aligned
 from ...policy import idle, reasons
 from ...policy.idle import Step
 from ...policy.lifecycle import SupervisorPhase as Phase
@@ -23,6 +25,12 @@ RETRY_AFTER = 600
 WORKING_TICK = 0.1
 WRITERS_EXTRA = 100 * 2**20
 """How far a kernel and the writers of its checkpoints may together pass its limit. Its cgroup's margin is larger."""
+
+
+@functools.lru_cache(1)
+def _memory_of_node(moment: int) -> tuple[int, int]:
+    """The kernels of one actor are checked at the same `moment`, and share one reading."""
+    return cgroups.memory()
 
 
 class Watch:
@@ -53,7 +61,7 @@ class Watch:
     def _tick(self) -> None:
         supervisor, now = self._supervisor, time.time()
         config, idle_for = supervisor.assignment.config, now - (supervisor.idle_since or now)
-        wait = WORKING_TICK if idle_for < 0.3 else 0.5 if idle_for < 10 else 2
+        wait = WORKING_TICK if idle_for < 0.3 else aligned(0.5 if idle_for < 10 else 2)
         if (to_parking := config.park_after - idle_for) > 0:
             wait = min(wait, to_parking + 0.01)
         self._timer = self._loop.call_later(wait, self._tick)
@@ -121,7 +129,7 @@ class Watch:
         if limit and host.meter.has_writers and host.meter.exceeds_with_writers(limit + WRITERS_EXTRA):
             self._end_writers()
         if not limit and (self._pressure is None or self._pressure.done()):
-            used, total = cgroups.memory()
+            used, total = _memory_of_node(int(now / WORKING_TICK))
             if used > SHORT_AT * total and host.meter.has_writers:
                 self._end_writers()
             elif used > SHORT_AT * total:

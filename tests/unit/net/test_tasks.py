@@ -2,10 +2,13 @@
 
 import asyncio
 import time
+from unittest import mock
+
+import pytest
 
 from raykernels import InvalidRequest
 from raykernels.net.retry import Backoff
-from raykernels.net.tasks import TaskGroup, limited, within
+from raykernels.net.tasks import TaskGroup, aligned, limited, within
 
 
 def test_an_event_that_is_set_as_the_time_runs_out_is_not_missed():
@@ -65,3 +68,12 @@ def test_pauses_grow_to_their_limit_with_jitter_and_then_give_up():
     assert 0.5 <= pauses[0] <= 1
     assert all(2 <= pause <= 4 for pause in pauses[4:])
     assert len(set(pauses)) == len(pauses)
+
+
+@pytest.mark.parametrize(("now", "ends"), [(100.0, 102), (99.9999, 102), (100.9, 102), (101.1, 104)])
+def test_an_aligned_delay_ends_at_a_multiple_and_never_at_the_one_that_has_just_gone_off(now, ends):
+    async def end():
+        with mock.patch.object(asyncio.get_running_loop(), "time", return_value=now):
+            return now + aligned(2)
+
+    assert asyncio.run(end()) == pytest.approx(ends)
