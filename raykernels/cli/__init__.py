@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 from typing import Any
 
@@ -75,4 +76,5 @@ def cli() -> None:
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # Imports make little garbage, and looking for it would take a tenth of their time.
     cli(prog_name="raykernels")

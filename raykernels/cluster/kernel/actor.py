@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import psutil
 import ray
 
@@ -28,7 +30,7 @@ class KernelActor(actors.Served):
             drain.usable_cpus,
             service_env,
             accelerators.kinds(),
-            accelerators.variables,
+            functools.cache(accelerators.variables),  # it is asked before each cell
             ray.util.get_node_ip_address(),
         )
         self.dispatcher = Slots(Backend(), node, lambda: psutil.Process().memory_info().rss < MAX_REUSED).dispatcher

@@ -124,7 +124,7 @@ class Confinement:
         of_node = _raylet().get("static_resource_list", "").split(",")
         variables: dict[str, str] = {}
         for kind in self._ray.accelerators & {"GPU", *of_node, *devices}:
-            variables |= self._ray.accelerator_variables(kind, devices.get(kind, []))
+            variables |= self._ray.accelerator_variables(kind, tuple(devices.get(kind, ())))
         return variables
 
     def grant(self, variables: dict[str, str], devices: Devices) -> dict[str, str]:
