@@ -141,7 +141,7 @@ def test_a_node_with_neither_method_refuses():
 
 
 def test_what_is_hidden_is_left_out_of_a_folder_that_is_shown(tmp_path, monkeypatch):
-    __import__("uv")  # while it can still be found
+    __import__("uv").find_uv_bin()  # while the modules that this needs can still be found
     for name in ("lib/code", "var/state", "var/other"):
         (tmp_path / name).mkdir(parents=True)
     (tmp_path / "link").symlink_to(tmp_path / "var/state")
