@@ -281,7 +281,11 @@ def test_the_side_panel(site, lab):
     lab.page.set_viewport_size({"width": 1200, "height": 900})
 
     lab.open()
+    expect(lab.page.locator("#filebrowser")).to_be_visible()  # A new layout shows this, in the panel's place.
+    expect(lab.page.locator(".jp-Launcher")).to_be_visible()
     lab.command("raykernels:panel")
+    expect(panel).to_be_visible()
+    expect(panel).to_contain_text(re.compile(f"{re.escape(name)}(Idle|Parked)"))
     lab.click(f"Hibernate {name}", panel)
     lab.click("Hibernate anyway", dialog(lab))
     expect(panel).to_contain_text("Hibernated")

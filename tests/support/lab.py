@@ -28,6 +28,7 @@ class Lab:
         self.page.evaluate("jupyterapp.restored.then(() => null)")
 
     def command(self, name, **arguments):
+        self.page.wait_for_function("name => jupyterapp.commands.hasCommand(name)", arg=name)
         self.page.evaluate("([name, given]) => { jupyterapp.commands.execute(name, given) }", [name, arguments])
 
     def save(self):
@@ -101,6 +102,8 @@ def browsing(url):
         page = chromium.new_page(viewport={"width": 1200, "height": 900})
         page.set_default_timeout(PATIENCE)
         page.on("dialog", lambda dialog: dialog.accept())  # It asks before a tab with unsaved changes is closed.
+        page.on("pageerror", lambda error: print("In the browser:", error))  # pytest shows these if the test fails
+        page.on("requestfailed", lambda request: print("In the browser:", request.failure, request.url))
         try:
             yield Lab(page, url)
         finally:
