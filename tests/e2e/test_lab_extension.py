@@ -120,6 +120,7 @@ def save(site, lab, name):
     before = (site.project / name).stat().st_mtime_ns
     lab.save()
     assert (site.project / name).stat().st_mtime_ns != before
+    expect(lab.page.locator(".jp-mod-dirty")).to_have_count(0)
     return nbformat.read(site.project / name, 4)
 
 
@@ -354,7 +355,7 @@ def test_outputs_are_there_after_the_tab_was_closed_and_after_the_server_was_sto
     cleared = counts_and_outputs()
     lab.open("long.ipynb")
     expect(lab.cell(5)).to_contain_text("6 * 7")
-    lab.run("print('again')")
+    expect(lab.run("print('again')")).to_contain_text("again")
     expect(lab.cell(5).locator(".jp-InputPrompt")).to_have_text("[7]:")
     assert counts_and_outputs()[:5] == cleared[:5] == [(None, "")] * 5
 
