@@ -101,12 +101,7 @@ def _is_native(name: str) -> bool:
 
 def _flush_files() -> None:
     """The collector may close a file before the buffer that wraps it, and some files are never collected."""
-    things = gc.get_objects()
-    kinds = {id(kind): kind for kind in map(type, things)}
-    # The test for an abstract class is slow, so it is made only of those that can flush.
-    flushing = (kind for kind in kinds.values() if any("flush" in vars(base) for base in kind.__mro__))
-    files = {id(kind) for kind in flushing if issubclass(kind, io.IOBase)}
-    for thing in things:
-        if id(type(thing)) in files and thing not in (sys.stdout, sys.stderr):
+    for thing in gc.get_objects():
+        if issubclass(type(thing), io.IOBase) and thing not in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):
                 thing.flush()
