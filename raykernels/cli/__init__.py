@@ -76,5 +76,5 @@ def cli() -> None:
 
 
 def main() -> None:
-    gc.set_threshold(50_000)  # Imports make little garbage, and looking for it would take a tenth of their time.
+    gc.set_threshold(50_000)  # Imports make little garbage, so looking for it as often as usual only slows them.
     cli(prog_name="raykernels")

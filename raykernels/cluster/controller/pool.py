@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 REFILL_DELAY, LONGEST_REFILL_DELAY = 0.3, 2
 """A new spare takes a second of CPU, so it waits for the first cell of the kernel that it replaces."""
 REFILL_DELAY_EACH = 0.06
-"""In a burst it waits about as much longer as each further kernel takes to start."""
+"""Each further start in a burst puts off new spares by this many seconds, which is about what that start takes."""
 AT_ONCE = 2
 """How many spares may be starting on one node."""
 BURST_WITHIN = 3

@@ -32,6 +32,7 @@ _MACHINERY = ("raykernels", "ipykernel", "zmq", "debugpy", "pydevd", "_pydevd_bu
 _NOT_USERS = frozenset([*sys.stdlib_module_names, *_MACHINERY])
 _HELPER_THREADS = ("tqdm._monitor", "IPython.core.history", "IPython.utils._process_posix")
 _NO_ACTOR = "f" * 24
+"""How the actor id in a Ray task's id begins, if the task is no call to an actor."""
 
 
 class Work(NamedTuple):
@@ -266,7 +267,10 @@ def _timers() -> Iterator[Work]:
 
 
 def _ray_work() -> Iterator[Work]:
-    """A task ends with the job that submitted it, even if it has yet to start. A call to an actor may outlive it."""
+    """Yield the kernel's unfinished Ray tasks, which would end with it, and its private Ray's busy workers.
+
+    Calls to actors are left out, since a detached actor goes on without the kernel.
+    """
     worker: Any = getattr(sys.modules.get("ray._private.worker"), "global_worker", None)
     if hasattr(worker, "core_worker"):
         pending = worker.core_worker.get_pending_children_task_ids(worker.current_task_id)

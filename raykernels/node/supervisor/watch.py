@@ -29,7 +29,7 @@ WRITERS_EXTRA = 100 * 2**20
 
 @functools.lru_cache(1)
 def _memory_of_node(moment: int) -> tuple[int, int]:
-    """The kernels of one actor are checked at the same `moment`, and share one reading."""
+    """Return the node's used and total memory. Kernels that are checked at the same `moment` share one reading."""
     return cgroups.memory()
 
 
